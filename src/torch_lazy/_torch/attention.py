@@ -1,0 +1,29 @@
+"""The CPU's fused attention, and its test of when that applies. Neither has a public name."""
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.modes import bare_kernels
+
+
+def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
+    """Whether `scaled_dot_product_attention` would fuse for CPU tensors laid out like these."""
+
+    def stand_in(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        # Its memory is never touched.
+        empty = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+        return empty.requires_grad_(x.requires_grad)
+
+    with bare_kernels():
+        choice = aten._fused_sdp_choice.default(*map(stand_in, args), **kwargs)
+    return bool(choice == SDPBackend.FLASH_ATTENTION.value)
+
+
+def cpu_flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    output: torch.Tensor = aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)[0]
+    return output

@@ -1,0 +1,83 @@
+"""Thread state for running hardware ops, shape functions and compilers on our own behalf.
+
+A cut can happen under any of the user's modes: autocast, `vmap`, a dispatch mode, a default
+device. Those applied when the ops were recorded, and must not apply a second time.
+"""
+
+import contextlib
+import functools
+import logging
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+_C: Any = torch._C
+
+
+def _key_set(*names: str) -> Any:
+    sets = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names)
+    return functools.reduce(operator.or_, sets)
+
+
+_AUTOCAST = _key_set("AutocastCPU", "AutocastCUDA")
+_BELOW_AUTOGRAD = (
+    _key_set("BackendSelect"),
+    (_AUTOCAST | _key_set("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")),
+)
+_NEW_THREAD = _key_set("BackendSelect", "ADInplaceOrView"), _AUTOCAST
+
+
+class bare_kernels:
+    """Within this, an op goes straight to its device's kernel."""
+
+    __slots__ = ("_functions", "_keys")
+
+    def __enter__(self) -> None:
+        self._keys = _C._ForceDispatchKeyGuard(*_BELOW_AUTOGRAD)
+        self._functions = _C.DisableTorchFunction()
+        self._keys.__enter__()
+        self._functions.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._functions.__exit__(*error)
+        self._keys.__exit__(*error)
+
+
+@contextlib.contextmanager
+def no_user_modes() -> Iterator[None]:
+    """The state of a new thread under `no_grad`, for code that installs modes of its own."""
+    functions = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    try:
+        with (
+            temporarily_clear_interpreter_stack(),
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            _C._ForceDispatchKeyGuard(*_NEW_THREAD),
+            _C._EnableTorchFunction(),
+        ):
+            yield
+    finally:
+        for mode in reversed(functions):
+            _C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Within this, tensors have no data and ops run their meta kernels as the hardware would."""
+    # The mode logs a traceback for each op that it rejects; we let the real kernel speak instead.
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with no_user_modes():
+            mode = FakeTensorMode(allow_fallback_kernels=False)
+            mode.cache_enabled = False  # It has no bound, and we keep our own.
+            with mode:
+                yield
+    finally:
+        logger.disabled = was_disabled

@@ -1,0 +1,48 @@
+"""Small changes to PyTorch that make it treat "lazy" as a full device. None affects another."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.dispatch import names_with_kernel
+
+_C: Any = torch._C
+
+_KEY_TAKEN = (
+    "torch_lazy and PyTorch's own torch._lazy backend both put their kernels on the Lazy dispatch "
+    "key, so one process cannot use both; remove the call to torch._lazy.ts_backend.init()"
+)
+
+
+def claim_lazy_key() -> None:
+    """Refuse to share the Lazy key with Lazy Tensor Core, whichever comes first."""
+    if names_with_kernel("Lazy"):
+        raise RuntimeError(_KEY_TAKEN)
+
+    def refuse() -> None:
+        raise RuntimeError(_KEY_TAKEN)
+
+    _C._lazy_ts_backend._init = refuse
+
+
+def use_foreach_optimizers() -> None:
+    """Optimizers and clipping loop over parameters in Python on a device that is not listed."""
+    _list_lazy(
+        "_get_foreach_kernels_supported_devices",
+        ["torch.utils._foreach_utils", "torch.optim.optimizer", "torch.optim.swa_utils"],
+    )
+
+
+def _list_lazy(function: str, module_names: list[str]) -> None:
+    """Add "lazy" to a list of devices, in its own module and in those that imported it by name."""
+    modules = [importlib.import_module(name) for name in module_names]
+    original = getattr(modules[0], function)
+    for module in modules:
+        setattr(module, function, lambda: [*original(), "lazy"])
+
+
+def register_device_module(module: ModuleType) -> None:
+    """Make the module `torch.lazy`, where checkpointing and `fork_rng` look for it."""
+    torch._register_device_module("lazy", module)  # type: ignore[no-untyped-call]

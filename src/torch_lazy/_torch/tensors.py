@@ -1,0 +1,84 @@
+"""Making plain tensors on the Lazy dispatch key, which no public function does."""
+
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.dispatch import aten, kernel_for
+
+_C: Any = torch._C
+
+LAZY = torch.device("lazy", 0)
+
+_storage_at = _C._construct_storage_from_data_pointer
+_in_inference_mode = torch.is_inference_mode_enabled
+# The CPU's `set_` and `view` touch only metadata, so they serve any device.
+set_window = kernel_for(aten.set_.source_Storage_storage_offset, "CPU")
+_view = kernel_for(aten.view.default, "CPU")
+
+# An address is never read. safetensors finds shared tensors by it, so ranges must not overlap;
+# they lie outside any real address space, so a stray read cannot see another object's memory.
+_next_address = 1 << 60
+
+
+class _Seed(torch.Tensor):
+    """Only a wrapper subclass can be made on a device that has no allocator."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return NotImplemented
+
+
+class _Templates(dict[torch.dtype, torch.Tensor]):
+    """One empty lazy tensor per dtype. A view of a `_Seed` has its keys but not its class."""
+
+    def __missing__(self, dtype: torch.dtype) -> torch.Tensor:
+        with _C.DisableTorchFunction():
+            seed = torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=LAZY)
+            template: torch.Tensor = _view(seed, (0,))
+        self[dtype] = template
+        return template
+
+
+# Inference tensors have other dispatch keys, so that mode has its own templates.
+_templates = (_Templates(), _Templates())
+
+
+def new_storage(nbytes: int) -> Any:
+    """A storage on the lazy device with no memory behind it."""
+    global _next_address
+    address = _next_address
+    _next_address = address + (nbytes | 63) + 1
+    return _storage_at(address, LAZY, nbytes)
+
+
+def new_tensor(
+    storage: Any, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], offset: int
+) -> torch.Tensor:
+    """A lazy tensor that is a window on `storage`."""
+    tensor = _templates[_in_inference_mode()][dtype].data
+    set_window(tensor, storage, offset, shape, stride)
+    return tensor
+
+
+def resized_storage(storage: Any, nbytes: int) -> Any:
+    """The same lazy storage with another size; on torch 2.11, which cannot do that, a new one."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return new_storage(nbytes)
+    # A storage without an allocator cannot be resized, but it can swap with an empty one.
+    storage._swap_data_ptr_(new_storage(0))
+    storage._swap_data_ptr_(new_storage(nbytes))
+    return storage
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
+    """Set the bits that make a tensor read as its conjugate or its negative."""
+    _C._set_conj(tensor, conj)
+    _C._set_neg(tensor, neg)
+    return tensor
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, even an empty or a fake one."""
+    identity: int = tensor.untyped_storage()._cdata
+    return identity

@@ -1,0 +1,4 @@
+"""What compiles a graph: the contract, the registry and the built-in backends.
+
+Imports `graph`, `_torch` and `config`.
+"""

@@ -1,0 +1,60 @@
+"""TorchInductor: fused, vectorised and threaded C++ kernels."""
+
+import torch
+
+from torch_lazy._torch import inductor
+from torch_lazy._torch.dispatch import aten
+from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
+from torch_lazy.graph import Graph
+
+_OPTIONS = {
+    # Round to bfloat16 and float16 wherever eager does.
+    "emulate_precision_casts": True,
+    # The core checks the layouts of what it passes and of what it gets back.
+    "size_asserts": False,
+}
+
+
+class InductorBackend(Backend):
+    accepts_donations = True
+
+    def __init__(self) -> None:
+        if not inductor.has_cpp_compiler():
+            raise BackendUnavailable(
+                "Inductor needs a C++ compiler and found none; install g++ or name one in CXX"
+            )
+
+    def compile(self, graph: Graph) -> Executable:
+        def make_inputs() -> list[torch.Tensor]:
+            return [
+                torch.empty_strided(value.shape, stride, dtype=value.dtype)
+                for value, stride in zip(graph.inputs, graph.input_strides, strict=True)
+            ]
+
+        compiled = inductor.compile_module(_writing_in_place(graph), make_inputs, _OPTIONS)
+        donations = sorted(graph.donations.items())
+
+        def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+            outputs = list(compiled(*inputs))
+            for output, donor in donations:
+                outputs.insert(output, inputs[donor])
+            return outputs
+
+        return run
+
+
+def _writing_in_place(graph: Graph) -> torch.fx.GraphModule:
+    """The graph with each donated output copied into its donor, and no longer returned.
+
+    Inductor turns such a final copy into a store by the kernel that computes the value.
+    """
+    module = graph.to_fx()
+    inputs = module.graph.find_nodes(op="placeholder")
+    end = module.graph.output_node()
+    outputs = list(end.args[0])  # type: ignore[arg-type]
+    with module.graph.inserting_before(end):
+        for output, donor in graph.donations.items():
+            module.graph.call_function(aten.copy_.default, (inputs[donor], outputs[output]))
+    end.args = (tuple(node for i, node in enumerate(outputs) if i not in graph.donations),)
+    module.recompile()
+    return module

@@ -1,0 +1,15 @@
+"""What makes "lazy" a PyTorch device: its kernels, transfers, and the `torch.lazy` module.
+
+Imports `runtime`, `trace`, `_torch`, `metrics` and `config`.
+"""
+
+from torch_lazy._torch import patches
+from torch_lazy.device import attention, draws, kernels, module, storage, transfers
+
+
+def install() -> None:
+    """Register the device with PyTorch. Called once, by `import torch_lazy`."""
+    patches.claim_lazy_key()
+    kernels.install([attention.KERNELS, draws.KERNELS, storage.KERNELS, transfers.KERNELS])
+    patches.use_foreach_optimizers()
+    patches.register_device_module(module)

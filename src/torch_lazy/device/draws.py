@@ -1,0 +1,55 @@
+"""Random numbers, drawn at the call by the hardware's own kernel and generator.
+
+They enter the graph as data, so a seed gives eager's numbers on every backend, wherever the graph
+is cut. Draws that depend on tensor values, such as `multinomial`, cut and run at once.
+"""
+
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.dispatch import Kernel, Op, aten
+from torch_lazy._torch.modes import bare_kernels
+from torch_lazy.device.kernels import kernel_in
+from torch_lazy.trace.buffer import adopt
+from torch_lazy.trace.layout import HARDWARE, Layout
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def _fill_with_draw(op: Op) -> Kernel:
+    def kernel(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with bare_kernels():
+            # The stream that a kernel draws depends on the strides that it writes.
+            drawn = op(Layout.of(target).empty(), *args, **kwargs)
+            return target.copy_(adopt(drawn))
+
+    return kernel
+
+
+KERNELS.update({
+    op.name(): _fill_with_draw(op)
+    for op in (
+        aten.bernoulli_.float, aten.cauchy_.default, aten.exponential_.default,
+        aten.geometric_.default, aten.log_normal_.default, aten.normal_.default,
+        aten.random_.default, getattr(aten.random_, "from"), aten.random_.to, aten.uniform_.default,
+    )
+})  # fmt: skip
+
+
+@kernel_in(KERNELS, aten.randperm.generator_out)
+def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -> torch.Tensor:
+    with bare_kernels():
+        drawn = torch.randperm(n, generator=generator, dtype=out.dtype, device=HARDWARE)
+        return out.resize_(n).copy_(adopt(drawn))
+
+
+@kernel_in(KERNELS, aten.native_dropout.default)
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The CPU's dropout, with the mask kept as booleans: a quarter of the memory."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    with bare_kernels():
+        mask = torch.empty_like(x, dtype=torch.bool, device=HARDWARE).bernoulli_(1 - p)
+        mask = adopt(mask)
+        return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

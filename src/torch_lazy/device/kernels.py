@@ -1,0 +1,105 @@
+"""Which kernel each operator gets on the Lazy key."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch_lazy._torch import dispatch
+from torch_lazy._torch.dispatch import Kernel, Op, aten
+from torch_lazy.runtime.fallback import run_now
+from torch_lazy.trace.operator import operator_for
+from torch_lazy.trace.recorder import on_lazy_device, recording_kernel
+
+# Their CPU kernels touch only metadata. Every other view is built on these.
+_METADATA_ONLY = frozenset({
+    "aten::_reshape_alias", "aten::as_strided", "aten::is_set_to", "aten::unfold", "aten::view",
+    "aten::view_as_complex", "aten::view_as_real",
+})  # fmt: skip
+
+# PyTorch defines these by other ops or by metadata, and that definition is the one we want.
+_COMPOSITE = frozenset({
+    "_assert_scalar", "_assert_tensor_metadata", "_has_same_storage_numel",
+    "_new_zeros_with_same_feature_meta", "_print", "_unsafe_view", "dense_dim", "is_coalesced",
+    "is_pinned", "is_same_size", "lift", "sparse_dim", "sym_constrain_range",
+    "sym_constrain_range_for_size", "unsafe_split", "unsafe_split_with_sizes",
+    "as_strided_", "detach_", "resize_as_", "squeeze_", "t_", "transpose_", "unsqueeze_",
+    "as_strided_copy", "_reshape_alias_copy", "_resize_output_",
+    # These allocate on a device of the caller's choice, and then fill.
+    "empty_like", "empty_permuted", "full_like", "new_empty", "new_empty_strided", "new_full",
+    "new_ones", "new_zeros", "ones_like", "zeros_like",
+    # These allocate, and then draw in place.
+    "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "normal_functional",
+    "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random", "randperm",
+    "uniform",
+})  # fmt: skip
+
+
+def _stays_composite(name: str) -> bool:
+    if name in dispatch.names_with_kernel("CPU"):
+        return False
+    base = name.removeprefix("aten::").partition(".")[0]
+    # A foreach op loops over its tensors in C++, so each scalar becomes an input of a plain op,
+    # which fuses.
+    if base in _COMPOSITE or base.startswith("_foreach_"):
+        return True
+    arguments = dispatch.schema_named(name).arguments
+    alias = arguments[0].alias_info if arguments else None
+    return alias is not None and not alias.is_write
+
+
+def recorder_for(op: Op) -> Kernel:
+    """The generated kernel for `op`, for a hand-written kernel to pass the usual cases to."""
+    return recording_kernel(op.name(), run_now)
+
+
+def kernel_in(table: dict[str, Kernel], *ops: Op) -> Callable[[Kernel], Kernel]:
+    """A decorator that enters a hand-written kernel in a module's table."""
+
+    def register(kernel: Kernel) -> Kernel:
+        table.update({op.name(): kernel for op in ops})
+        return kernel
+
+    return register
+
+
+def _run_custom_op(op: Op, *args: Any, **kwargs: Any) -> Any:
+    operator = operator_for(op)
+    return run_now(operator, on_lazy_device(operator, operator.flatten(args, kwargs)))
+
+
+_batch_norm = recorder_for(aten.native_batch_norm.default)
+_batch_norm_training = recorder_for(aten._native_batch_norm_legit.default)
+_batch_norm_stateless = recorder_for(aten._native_batch_norm_legit.no_stats)
+_batch_norm_eval = recorder_for(aten._native_batch_norm_legit_no_training.default)
+
+
+def _declared_batch_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    """`native_batch_norm` updates its statistics without saying so; its siblings do say."""
+    if mean is None and var is None:
+        return _batch_norm_stateless(x, weight, bias, training, momentum, eps)
+    if mean is None or var is None:
+        return _batch_norm(x, weight, bias, mean, var, training, momentum, eps)
+    if training:
+        return _batch_norm_training(x, weight, bias, mean, var, training, momentum, eps)
+    return _batch_norm_eval(x, weight, bias, mean, var, momentum, eps)
+
+
+def install(tables: Iterable[dict[str, Kernel]]) -> None:
+    kernels: dict[str, Kernel] = {"aten::native_batch_norm": _declared_batch_norm}
+    for name in _METADATA_ONLY:
+        kernels[name] = dispatch.kernel_for(dispatch.op_named(name), "CPU")
+    for table in tables:
+        kernels |= table
+    # A fallback is not enough: a composite kernel would win over it, and read the data.
+    for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+        for name in dispatch.names_with_kernel(key):
+            if name not in kernels and not _stays_composite(name):
+                kernels[name] = recording_kernel(name, run_now)
+    implicit = dispatch.names_with_kernel("CompositeImplicitAutograd")
+    for name, kernel in kernels.items():
+        dispatch.register_kernel(name, "Lazy", kernel)
+        # Such an op has no derivative of its own, so autograd must see the ops that ours calls.
+        if name in implicit and name not in dispatch.names_with_kernel("CPU"):
+            dispatch.register_kernel(name, "AutogradLazy", kernel)
+    dispatch.register_fallback("Lazy", _run_custom_op)

@@ -1,0 +1,88 @@
+"""Ops that change which memory a tensor has: `resize_` and `set_`."""
+
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.dispatch import Kernel, aten
+from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.tensors import LAZY, set_window
+from torch_lazy.device.kernels import kernel_in
+from torch_lazy.trace.buffer import buffer_of, buffer_of_storage, window_on
+from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.tape import tape
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def resize_buffer(storage: Any, nbytes: int, dtype: torch.dtype = torch.uint8) -> None:
+    """Change the size of the buffer behind a storage, keeping the bytes that fit."""
+    with tape.lock, bare_kernels():
+        buffer = buffer_of_storage(storage)
+        whole = Layout.flat(nbytes, dtype)
+        fresh = torch.empty(whole.shape, dtype=whole.dtype, device=LAZY)
+        kept = Layout.flat(min(nbytes, buffer.layout.nbytes), dtype)
+        if kept.numel:
+            old = window_on(buffer.fitted(storage), kept, 0)
+            window_on(fresh.untyped_storage(), kept, 0).copy_(old)
+        tape.exchange(buffer, buffer_of(fresh))
+
+
+def _place(
+    tensor: torch.Tensor, storage: Any, offset: int, shape: Any, stride: Any
+) -> torch.Tensor:
+    if storage.device.type != "lazy" or tensor.device.type != "lazy":
+        raise RuntimeError(
+            f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage '
+            f'on different device "{storage.device}"; the devices must match'
+        )
+    buffer = buffer_of_storage(storage)
+    layout = Layout.of(torch.empty_strided(shape, stride, dtype=tensor.dtype, device="meta"))
+    needed = offset * tensor.element_size() + layout.nbytes
+    if layout.numel and needed > buffer.layout.nbytes:
+        resize_buffer(storage, needed, tensor.dtype)
+    set_window(tensor, buffer.fitted(storage), offset, shape, stride)
+    return tensor
+
+
+@kernel_in(KERNELS, aten.resize_.default)
+def _resize(tensor: torch.Tensor, size: list[int], *, memory_format: Any = None) -> torch.Tensor:
+    if memory_format is None and list(tensor.shape) == size:
+        return tensor
+    stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
+    return _place(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, stride)
+
+
+@kernel_in(KERNELS, aten.set_.source_Storage_storage_offset)
+def _set_window(
+    tensor: torch.Tensor, storage: Any, offset: int, size: Any, stride: Any = ()
+) -> Any:
+    return _place(
+        tensor, storage, offset, size, stride or torch.empty(size, device="meta").stride()
+    )
+
+
+@kernel_in(KERNELS, aten.set_.source_Storage)
+def _set_storage(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
+    return _place(tensor, storage, 0, (storage.nbytes() // tensor.element_size(),), (1,))
+
+
+@kernel_in(KERNELS, aten.set_.source_Tensor)
+def _set_tensor(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if source.dtype is not tensor.dtype:
+        raise RuntimeError(
+            f"Could not set tensor of type {source.dtype} to a tensor of type {tensor.dtype}"
+        )
+    offset = int(source.storage_offset())
+    return _place(tensor, source.untyped_storage(), offset, source.shape, source.stride())
+
+
+@kernel_in(KERNELS, aten.set_.default)
+def _set_nothing(tensor: torch.Tensor) -> torch.Tensor:
+    return _set_tensor(tensor, torch.empty(0, dtype=tensor.dtype, device=LAZY))  # type: ignore[no-any-return]
+
+
+@kernel_in(KERNELS, aten._efficientzerotensor.default)
+def _real_zeros(size: list[int], **options: Any) -> torch.Tensor:
+    """A zero tensor has no storage, and so no buffer."""
+    return torch.zeros(size, **options)

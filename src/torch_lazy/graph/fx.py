@@ -1,0 +1,41 @@
+"""From a graph to `torch.fx`."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_lazy.graph.node import Results, Value, map_values
+
+if TYPE_CHECKING:
+    from torch_lazy.graph.ir import Graph
+
+
+def to_fx(graph: Graph) -> torch.fx.GraphModule:
+    fx = torch.fx.Graph()
+    nodes = {value: fx.placeholder(f"input_{i}") for i, value in enumerate(graph.inputs)}
+
+    def look_up(tree: Any) -> Any:
+        return map_values(nodes.__getitem__, tree)
+
+    def define(results: Results, node: torch.fx.Node) -> None:
+        if isinstance(results, Value):
+            nodes[results] = node
+        elif results is not None:
+            for i, item in enumerate(results):
+                if item is not None:
+                    define(item, fx.call_function(operator.getitem, (node, i)))
+
+    for node in graph.nodes:
+        # FX's passes expect an op's list arguments as lists.
+        args = tuple(_listed(look_up(argument)) for argument in node.args)
+        kwargs = {name: _listed(look_up(argument)) for name, argument in node.kwargs.items()}
+        define(node.results, fx.call_function(node.op, args, kwargs))
+    fx.output(look_up(graph.outputs))
+    return torch.fx.GraphModule(torch.nn.Module(), fx)
+
+
+def _listed(argument: Any) -> Any:
+    return list(argument) if isinstance(argument, tuple) else argument

@@ -1,0 +1,41 @@
+"""The graph: a backend's whole input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from torch_lazy.graph import check, fx, text
+from torch_lazy.graph.node import Node, Value
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Graph:
+    """A pure function from tensors to tensors. `str(graph)` is its text form.
+
+    No output is an input, another output, or a view of one.
+    """
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    """In an order in which they can run."""
+    outputs: tuple[Value, ...]
+    input_strides: tuple[tuple[int, ...], ...]
+    """The strides that each input arrives with."""
+    donations: Mapping[int, int]
+    """Output position to input position: the output may be written over that input."""
+
+    def to_fx(self) -> torch.fx.GraphModule:
+        """A new FX module that takes the inputs positionally and returns a tuple of the outputs."""
+        return fx.to_fx(self)
+
+    def check(self) -> None:
+        """Raise ValueError if the graph is malformed or ill-typed."""
+        check.check(self)
+
+    def __str__(self) -> str:
+        return text.to_text(self)
+
+    def __repr__(self) -> str:
+        sizes = len(self.inputs), len(self.nodes), len(self.outputs)
+        return "<Graph: {} inputs, {} nodes, {} outputs>".format(*sizes)

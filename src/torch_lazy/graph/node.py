@@ -1,0 +1,58 @@
+"""Values and the nodes that compute them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from torch_lazy._torch.dispatch import Op
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    """A tensor's logical contents. It has no strides and aliases nothing."""
+
+    id: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+Results: TypeAlias = "Value | tuple[Results, ...] | None"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    """One call of a functional ATen op.
+
+    Arguments are values, constants, or tuples of either. `results` has the structure that the op
+    returns: a value, or a tuple of results, with None where the op computes nothing.
+    """
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: Results
+
+    @property
+    def operands(self) -> Iterator[Value]:
+        """The values that this node reads."""
+        return values_in((*self.args, *self.kwargs.values()))
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    """The values in nested tuples, in order."""
+    if isinstance(tree, Value):
+        yield tree
+    elif isinstance(tree, (tuple, list)):
+        for item in tree:
+            yield from values_in(item)
+
+
+def map_values(function: Callable[[Value], Any], tree: Any) -> Any:
+    """Nested tuples with `function` applied to each value in them."""
+    if isinstance(tree, Value):
+        return function(tree)
+    if isinstance(tree, (tuple, list)):
+        return tuple(map_values(function, item) for item in tree)
+    return tree

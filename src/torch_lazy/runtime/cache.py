@@ -1,0 +1,83 @@
+"""Graphs seen so far, by key, and what has been learnt from the tapes of each."""
+
+import itertools
+from typing import Any
+
+from torch_lazy import metrics
+from torch_lazy.backends.base import Backend
+from torch_lazy.runtime.compiled import Compiled, same_number
+from torch_lazy.trace.program import Program
+from torch_lazy.trace.tape import Tape
+
+MAX_GRAPHS = 512
+MAX_OPS = 500_000
+
+_new_keys = metrics.counter("UncachedCompile")
+_known_keys = metrics.counter("CachedCompile")
+
+
+class Entry:
+    """One key. The key leaves out liveness and numbers, so what they have been is kept here."""
+
+    def __init__(self, program: Program, tape: Tape) -> None:
+        self.program = program
+        self.sightings = 0
+        self.last_used = 0
+        self.outputs: set[int] = set()
+        """Every changed slot that has been live at a cut."""
+        self.dead_inputs = set(program.inputs)
+        """The inputs that have been dead at every cut."""
+        self.varying: set[int] = set()
+        """The positions of the numbers that have differed between tapes."""
+        self._first_numbers = list(tape.numbers)
+        self.backend: Backend | None = None
+        self.compiled: Compiled | None = None
+        self.compiles_left = 0
+
+    def observe(self, tape: Tape) -> bool:
+        """Learn from a tape. Gives whether a new compile would differ in more than constants."""
+        known = len(self.outputs), len(self.varying)
+        buffers = tape.buffers
+        self.outputs.update(slot for slot in self.program.changed if buffers[slot]() is not None)
+        self.dead_inputs = {slot for slot in self.dead_inputs if buffers[slot]() is None}
+        pairs = zip(self._first_numbers, tape.numbers, strict=True)
+        self.varying.update(
+            i for i, (a, b) in enumerate(pairs) if a is not b and not same_number(a, b)
+        )
+        return known != (len(self.outputs), len(self.varying))
+
+
+class GraphCache:
+    """Bounded in graphs and in ops; the graph that has gone unused longest is dropped first."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[Any, ...], Entry] = {}
+        self._clock = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def entry_for(self, tape: Tape) -> Entry:
+        key = tuple(tape.code)
+        entry = self._entries.get(key)
+        if entry is None:
+            _new_keys.value += 1
+            entry = Entry(Program(key), tape)
+            self._make_room(len(entry.program.instructions))
+            self._entries[key] = entry
+        else:
+            _known_keys.value += 1
+        entry.sightings += 1
+        entry.last_used = next(self._clock)
+        return entry
+
+    def _make_room(self, ops: int) -> None:
+        entries = self._entries
+        ops += sum(len(entry.program.instructions) for entry in entries.values())
+        while entries and (len(entries) >= MAX_GRAPHS or ops > MAX_OPS):
+            key, oldest = min(entries.items(), key=lambda item: item[1].last_used)
+            ops -= len(oldest.program.instructions)
+            del entries[key]
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -1,0 +1,85 @@
+"""Running one op at once, on the hardware, because it cannot be recorded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_lazy import metrics
+from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.tensors import set_window, storage_identity
+from torch_lazy.runtime.executor import executor
+from torch_lazy.runtime.interrupts import HeldInterrupt
+from torch_lazy.trace.buffer import adopt, buffer_of, is_lazy, window_on
+from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.operator import Operator
+from torch_lazy.trace.tape import tape
+
+
+def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The lazy tensor's own memory, up to date. It is valid while the tape's lock is held."""
+    data = executor.read(buffer_of(tensor))
+    return Layout.of(tensor).window(data, int(tensor.storage_offset()))
+
+
+def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
+    """Cut if need be, and run the op on its real data."""
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def lower(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [lower(item) for item in value]
+        if isinstance(value, torch.device) and value.type == "lazy":
+            return HARDWARE
+        if not is_lazy(value):
+            return value
+        # Pending readers go first, since the op may write.
+        if buffer_of(value).slot >= 0:
+            executor.cut()
+        pairs.append((value, hardware_view(value)))
+        return pairs[-1][1]
+
+    def lift(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)(map(lift, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        for lazy, real in pairs:
+            if value is real:
+                return lazy
+        for lazy, real in pairs if value.layout is torch.strided else ():
+            if storage_identity(value) == storage_identity(real):
+                return window_on(
+                    lazy.untyped_storage(), Layout.of(value), int(value.storage_offset())
+                )
+        # A custom op may keep the tensor that it returns.
+        return adopt(value if operator.op.namespace == "aten" else value.clone())
+
+    with tape.lock, bare_kernels():
+        lowered = [
+            torch.tensor(value, dtype=dtype, device=HARDWARE)
+            if (dtype := operator.tensor_dtype_for(parameter, value, arguments))
+            else lower(value)
+            for parameter, value in zip(operator.parameters, arguments, strict=True)
+        ]
+        with HeldInterrupt():
+            try:
+                returned = operator.call(lowered)
+            finally:
+                for lazy, real in pairs:
+                    _follow_resize(lazy, real)
+            if not operator.is_random:
+                metrics.counter(f"aten::{operator.name}").value += 1
+            return lift(returned)
+
+
+def _follow_resize(lazy: torch.Tensor, real: torch.Tensor) -> None:
+    """Give a lazy `out=` tensor the size that the op gave its stand-in."""
+    geometry = real.storage_offset(), real.shape, real.stride()
+    if geometry == (lazy.storage_offset(), lazy.shape, lazy.stride()):
+        return
+    buffer, nbytes = buffer_of(lazy), real.untyped_storage().nbytes()
+    if nbytes > buffer.layout.nbytes:
+        buffer.layout = Layout.flat(nbytes, real.dtype)
+        buffer.data = buffer.layout.window(real, 0)
+    set_window(lazy, buffer.fitted(lazy.untyped_storage()), *geometry)

@@ -1,0 +1,98 @@
+"""Runs a tape as it was recorded, with PyTorch's own kernels."""
+
+from typing import Any
+
+import torch
+
+from torch_lazy.runtime import recovery
+from torch_lazy.runtime.interrupts import HeldInterrupt
+from torch_lazy.trace.buffer import Failure
+from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.tape import Tape, user_line
+
+
+def interpret(program: Program, tape: Tape, interrupt: HeldInterrupt) -> Failure | None:
+    """Run and settle the tape, and give its first failure.
+
+    After an interrupt it returns early, leaving the rest of the tape pending.
+    """
+    instructions, values, buffers = program.instructions, tape.values, tape.buffers
+    first: Failure | None = None
+    skipped = recovery.after_poisoned_inputs(program, tape)
+    while tape.done < len(instructions):
+        if interrupt.arrived and first is None and not skipped:
+            return None
+        instruction = instructions[tape.done]
+        if tape.done in skipped:
+            # A write that silently did not happen would be a wrong answer.
+            lost = recovery.skip(program, instruction, values, skipped[tape.done])
+            first = first or lost
+        else:
+            try:
+                _run(instruction, program, tape)
+            except Exception as error:
+                failure = _failure(error, instruction, tape)
+                first = first or failure
+                recovery.skip(program, instruction, values, failure)
+                skipped = recovery.after_failure(program, tape, failure) | skipped
+        tape.done += 1
+        for slot in instruction.last_uses:
+            if buffers[slot]() is None:
+                del values[slot]
+    tape.settle()
+    return first
+
+
+def _run(instruction: Instruction, program: Program, tape: Tape) -> None:
+    signature, values, numbers = instruction.signature, tape.values, tape.numbers
+    operands = []
+    position = instruction.first_number
+    for operand, slot in zip(signature.operands, instruction.slots, strict=True):
+        if slot is None:
+            value = numbers[position]
+            if operand is not None and operand.as_tensor:
+                value = torch.tensor(value, dtype=operand.as_tensor, device=HARDWARE)
+        else:
+            value = values[slot]
+            if operand is not program.layouts[slot]:
+                if value.__class__ is Failure:  # It is about to be overwritten whole.
+                    value = values[slot] = program.layouts[slot].empty()
+                value = operand.window(value, numbers[position])
+            elif value.__class__ is Failure:
+                value = values[slot] = operand.empty()
+        operands.append(value)
+        position += 1
+
+    default_dtype = torch.get_default_dtype()
+    if default_dtype is signature.default_dtype:
+        returned = signature.operator.call(signature.bind(operands))
+    else:
+        torch.set_default_dtype(signature.default_dtype)
+        try:
+            returned = signature.operator.call(signature.bind(operands))
+        finally:
+            torch.set_default_dtype(default_dtype)
+    _store(signature.returns, returned, values, instruction.results.start)
+
+
+def _store(expected: Any, returned: Any, values: dict[int, Any], slot: int) -> int:
+    if isinstance(expected, Layout):
+        if returned.shape != expected.shape or returned.dtype is not expected.dtype:
+            raise RuntimeError(
+                f"the kernel gave {returned.dtype}{list(returned.shape)}, but shape inference had "
+                f"promised {expected.dtype}{list(expected.shape)}"
+            )
+        values[slot] = expected.conform(returned)
+        return slot + 1
+    if isinstance(expected, tuple):
+        for each, item in zip(expected, returned, strict=True):
+            slot = _store(each, item, values, slot)
+    return slot
+
+
+def _failure(error: Exception, instruction: Instruction, tape: Tape) -> Failure:
+    site = tape.sites.get(instruction.position)
+    where = f"at {site}" if site else f"before {user_line()}"
+    name = instruction.signature.operator.name
+    return Failure(type(error), f"{error}\n(raised by aten::{name}, recorded {where})")

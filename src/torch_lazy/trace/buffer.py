@@ -1,0 +1,99 @@
+"""The state behind a lazy storage. Every tensor on that storage is a window on it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.tensors import new_storage, new_tensor, resized_storage, set_lazy_bits
+from torch_lazy.trace.layout import Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Stands in for data that could not be computed. It keeps no traceback, and so no tensors."""
+
+    kind: type[Exception]
+    message: str
+
+    def error(self) -> Exception:
+        return self.kind(self.message)
+
+
+class Buffer:
+    """Lives as an attribute of its storage, so it is alive exactly as long as some tensor is.
+
+    | State    | `slot` | `data`    |
+    | settled  | -1     | a tensor  |
+    | read     | >= 0   | a tensor  | pending ops read it, none writes it
+    | pending  | >= 0   | None      | pending ops make or write it
+    | poisoned | any    | a Failure |
+    """
+
+    __slots__ = ("__weakref__", "data", "layout", "slot")
+
+    def __init__(self, layout: Layout, data: torch.Tensor | Failure | None = None) -> None:
+        self.layout = layout
+        """Plain, and covers the storage. `data` has exactly this layout, and no other owner."""
+        self.data = data
+        self.slot = -1
+        """Its place on the tape."""
+
+    def new_storage(self) -> Any:
+        storage = new_storage(self.layout.nbytes)
+        storage.lazy_buffer = self
+        return storage
+
+    def fitted(self, storage: Any) -> Any:
+        """A storage of this buffer's, brought to the size that the buffer has now."""
+        if storage.nbytes() != self.layout.nbytes:
+            storage = resized_storage(storage, self.layout.nbytes)
+            storage.lazy_buffer = self
+        return storage
+
+    def new_tensor(self) -> torch.Tensor:
+        """The first tensor on this buffer."""
+        layout = self.layout
+        storage = new_storage(layout.nbytes)
+        storage.lazy_buffer = self
+        return new_tensor(storage, layout.dtype, layout.shape, layout.stride, 0)
+
+
+def buffer_of(tensor: torch.Tensor) -> Buffer:
+    return buffer_of_storage(tensor.untyped_storage())
+
+
+def buffer_of_storage(storage: Any) -> Buffer:
+    try:
+        buffer: Buffer = storage.lazy_buffer
+    except AttributeError:
+        raise RuntimeError(
+            "this lazy storage has no data behind it, as is so for a slice of a storage; "
+            "slice the tensor instead"
+        ) from None
+    return buffer
+
+
+def is_lazy(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "lazy"
+
+
+def adopt(data: torch.Tensor) -> torch.Tensor:
+    """A lazy tensor that takes over a hardware tensor, which nobody else may use afterwards."""
+    if data.layout is not torch.strided or data.is_quantized or data.is_nested:
+        raise NotImplementedError(
+            "the lazy device holds only dense tensors; keep sparse, nested and quantized ones on "
+            "the CPU, or convert them with to_dense(), to_padded_tensor() or dequantize()"
+        )
+    layout, offset, nbytes = Layout.of(data), data.storage_offset(), data.untyped_storage().nbytes()
+    if layout.plain and not offset and layout.nbytes == nbytes:
+        return Buffer(layout, data).new_tensor()
+    flat = Layout.flat(nbytes, data.dtype)
+    whole = set_lazy_bits(flat.window(data, 0), False, False)
+    return window_on(Buffer(flat, whole).new_storage(), layout, offset)
+
+
+def window_on(storage: Any, layout: Layout, offset: int) -> torch.Tensor:
+    """A lazy tensor on an existing lazy storage."""
+    tensor = new_tensor(storage, layout.dtype, layout.shape, layout.stride, offset)
+    return set_lazy_bits(tensor, layout.conj, layout.neg)

@@ -1,0 +1,1 @@
+"""From a program, with its windows, writes and scalars, to a pure graph."""

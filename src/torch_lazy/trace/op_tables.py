@@ -1,0 +1,75 @@
+"""What an op's schema does not say about it. Names are without overload or trailing underscore."""
+
+KEYED_SCALARS = {
+    # They decide the result's shape.
+    "arange": ("start", "end", "step"),
+    "range": ("start", "end", "step"),
+    # They choose the algorithm.
+    "linalg_vector_norm": ("ord",),
+    "linalg__powsum": ("ord",),
+    "norm": ("p",),
+    "dist": ("p",),
+    "var": ("correction",),
+    "var_mean": ("correction",),
+    "std": ("correction",),
+    "std_mean": ("correction",),
+    # With beta = 0 the addend is ignored, NaNs and all.
+    "addbmm": ("beta",),
+    "addmm": ("beta",),
+    "addmv": ("beta",),
+    "addr": ("beta",),
+    "baddbmm": ("beta",),
+    # Some values are errors.
+    "celu": ("alpha",),
+    "histc": ("min", "max"),
+    "multi_margin_loss": ("p",),
+    "multi_margin_loss_backward": ("p",),
+    "renorm": ("p", "maxnorm"),
+    "softshrink": ("lambd",),
+}
+"""Scalar arguments whose value is in the graph's key. Every other scalar is a run-time input."""
+
+NEVER_RECORDED = frozenset({
+    # They address the storage, which a pure graph does not have.
+    "as_strided_copy", "as_strided_scatter", "_reshape_alias_copy", "resize", "resize_as",
+    "_resize_output", "set",
+    # They write to arguments that their schemas call read-only.
+    "batch_norm_update_stats", "native_batch_norm",
+    # Their results' shapes depend on data, though no tag says so.
+    "_pack_padded_sequence", "_histogramdd_bin_edges", "_padded_dense_to_jagged_forward",
+})  # fmt: skip
+
+NOT_RANDOM = frozenset({"_scaled_dot_product_flash_attention_for_cpu", "_fused_sdp_choice"})
+"""Tagged as random, though they draw nothing on the CPU."""
+
+HOST_ARGUMENTS = {
+    "index": ("indices",),
+    "_unsafe_index": ("indices",),
+    "index_put": ("indices",),
+    "_index_put_impl": ("indices",),
+    "_unsafe_index_put": ("indices",),
+    "_ctc_loss": ("targets", "input_lengths", "target_lengths"),
+    "_ctc_loss_backward": ("targets", "input_lengths", "target_lengths"),
+}
+"""Arguments that may be CPU tensors of any size beside tensors on another device."""
+
+INTEGER_DIVISIONS = frozenset({"div", "floor_divide", "fmod", "remainder"})
+"""They fail on a zero divisor when their result is an integer."""
+
+CAN_FAIL = frozenset({
+    # An index may be out of range.
+    "embedding", "embedding_dense_backward", "embedding_renorm", "gather", "index", "index_add",
+    "index_copy", "index_fill", "index_put", "_index_put_impl", "index_reduce", "index_select",
+    "masked_scatter", "max_unpool2d", "max_unpool3d", "multi_margin_loss",
+    "multi_margin_loss_backward", "multilabel_margin_loss_forward", "nll_loss_backward",
+    "nll_loss_forward", "nll_loss2d_backward", "nll_loss2d_forward", "put", "scatter",
+    "scatter_add", "scatter_reduce", "take", "_unsafe_index", "_unsafe_index_put",
+    "_embedding_bag", "_embedding_bag_forward_only", "segment_reduce", "searchsorted",
+    # Values may be out of range.
+    "binary_cross_entropy", "histc", "histogram", "_assert_async",
+    # A matrix may be singular or not finite, or its pivots wrong.
+    "_linalg_check_errors", "cholesky", "cholesky_inverse", "linalg_eig", "_linalg_eigvals",
+    "linalg_eigvals", "_linalg_eigh", "_linalg_svd", "linalg_pinv", "linalg_ldl_solve",
+    "linalg_lu_solve", "lu_unpack",
+})  # fmt: skip
+"""Ops that can raise on their data. So can any op called with `check_errors=True`."""

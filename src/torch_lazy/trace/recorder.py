@@ -1,0 +1,244 @@
+"""Kernels that record an op on the tape. This is the hot path.
+
+A kernel's source is generated from the op's schema on its first call, because a loop over
+`*args` would cost a microsecond more and could not tell a default from the same value passed.
+For `add.Tensor(self, other, *, alpha=1)` it is:
+
+    def kernel(a0, a1, *, a2):
+        k0, b0, n0 = describe(a0)
+        k1, b1, n1 = describe(a1)
+        key = (default_dtype(), k0, k1, a2.__class__)
+        return record(key, (a0, a1, a2), (b0, b1, None), (n0, n1, a2))
+"""
+
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from torch_lazy._torch.dispatch import Kernel, op_named
+from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.tensors import LAZY
+from torch_lazy.trace import op_tables, shapes
+from torch_lazy.trace.buffer import Buffer, adopt, buffer_of, is_lazy
+from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.operator import Kind, Operator, operator_for
+from torch_lazy.trace.overlap import writes_overlap
+from torch_lazy.trace.signature import Signature
+from torch_lazy.trace.tape import tape
+
+RunNow: TypeAlias = Callable[[Operator, Sequence[Any]], Any]
+
+SIGNATURES_PER_OP = 4096
+
+_NOT_TENSORS = frozenset({bool, int, float, complex, type(None)})
+_FOREIGN = ("foreign", None, None)
+
+
+class Recorder:
+    """Records calls of one op. A call that it cannot record goes to `run_now`."""
+
+    def __init__(self, operator: Operator, run_now: RunNow) -> None:
+        self.operator = operator
+        self.run_now = run_now
+        self.signatures: dict[Any, Signature] = {}
+        self.kernel: Kernel
+
+    def record(
+        self, key: Any, arguments: Sequence[Any], buffers: Sequence[Any], numbers: Sequence[Any]
+    ) -> Any:
+        signature = self.signatures.get(key)
+        if signature is None:
+            return self._record_new(key, arguments, buffers, numbers)
+        if signature.result is None:
+            return self._record_general(signature, arguments, buffers, numbers)
+        buffer = Buffer(signature.result)
+        tensor = buffer.new_tensor()
+        tape.append(signature, buffers, numbers, (buffer,))
+        return tensor
+
+    def _record_new(
+        self, key: Any, arguments: Sequence[Any], buffers: Sequence[Any], numbers: Sequence[Any]
+    ) -> Any:
+        operator = self.operator
+        uploaded = on_lazy_device(operator, arguments)
+        if uploaded is not arguments:
+            return self._call_again(uploaded)
+        signature = shapes.infer(operator, arguments, numbers) if operator.recordable else None
+        if signature is None:
+            return self.run_now(operator, arguments)
+        with tape.lock:
+            if len(self.signatures) >= SIGNATURES_PER_OP:
+                del self.signatures[next(iter(self.signatures))]
+            self.signatures.setdefault(key, signature)
+            return self.record(key, arguments, buffers, numbers)
+
+    def _record_general(
+        self,
+        signature: Signature,
+        arguments: Sequence[Any],
+        buffers: Sequence[Any],
+        numbers: Sequence[Any],
+    ) -> Any:
+        """Record an op that writes to its arguments or has several results."""
+        if signature.resized:
+            for position, layout in signature.resized.items():
+                with bare_kernels():
+                    out = arguments[position].resize_(layout.extent)
+                    out.as_strided_(layout.shape, layout.stride)
+            return self._call_again(arguments)
+        for i in signature.written:
+            if buffers.count(buffers[i]) > 1 and writes_overlap(signature, buffers, numbers):
+                return self.run_now(self.operator, arguments)
+        results: list[Buffer] = []
+        returned = _build(signature.returns, arguments, results)
+        with tape.lock:
+            for i in signature.written:
+                tape.mark_written(buffers[i])
+            tape.append(signature, buffers, numbers, results)
+        return returned
+
+    def _call_again(self, arguments: Sequence[Any]) -> Any:
+        args, kwargs = self.operator.split(arguments)
+        return self.kernel(*args, **kwargs)
+
+
+def _build(returns: Any, arguments: Sequence[Any], results: list[Buffer]) -> Any:
+    if isinstance(returns, int):
+        return arguments[returns]
+    if isinstance(returns, Layout):
+        results.append(Buffer(returns))
+        return results[-1].new_tensor()
+    return returns and tuple(_build(each, arguments, results) for each in returns)
+
+
+def on_lazy_device(operator: Operator, arguments: Sequence[Any]) -> Sequence[Any]:
+    """The arguments, with the CPU tensors that may stand beside lazy ones uploaded.
+
+    Gives `arguments` itself if there are none, and raises for any other mix of devices.
+    """
+    host_arguments = op_tables.HOST_ARGUMENTS.get(operator.family, ())
+    uploads = 0
+
+    def move(value: Any, name: str, written: bool) -> Any:
+        nonlocal uploads
+        if isinstance(value, list):
+            return [move(item, name, written) for item in value]
+        if isinstance(value, torch.device) and value.type == "lazy":
+            check_ordinal(value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        if is_lazy(value):
+            buffer_of(value)
+            return value
+        if written or not value.is_cpu or (value.dim() and name not in host_arguments):
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but found at least two devices, "
+                f"{LAZY} and {value.device}! Argument '{name}' of aten::{operator.name} is not a "
+                f"lazy tensor; move it with .to('lazy')"
+            )
+        uploads += 1
+        with bare_kernels():
+            return adopt(value.clone())
+
+    pairs = zip(operator.parameters, arguments, strict=True)
+    moved = [move(value, each.name, each.written) for each, value in pairs]
+    return moved if uploads else arguments
+
+
+def check_ordinal(device: torch.device) -> None:
+    if device.index:
+        raise RuntimeError(f"there is no device {device}; the only lazy device is {LAZY}")
+
+
+def _describe(value: Any) -> tuple[Any, Buffer | None, Any]:
+    """An operand's part of the signature's key, its buffer, and its number."""
+    if value.__class__ in _NOT_TENSORS:
+        return value.__class__, None, value
+    try:
+        buffer = value.untyped_storage().lazy_buffer
+    except (AttributeError, NotImplementedError):
+        return _FOREIGN
+    return (value.dtype, value.shape, value.stride()), buffer, value.storage_offset()
+
+
+def _describe_with_bits(value: Any) -> tuple[Any, Buffer | None, Any]:
+    key, buffer, number = _describe(value)
+    return (key if buffer is None else (key, value.is_conj(), value.is_neg())), buffer, number
+
+
+def _source(operator: Operator) -> str:
+    """Built from positions alone: no text of the schema's goes into it."""
+    header, body, keys, buffers, numbers = [], [], ["default_dtype()"], [], []
+    for i, parameter in enumerate(operator.parameters):
+        if parameter.keyword_only and "*" not in header:
+            header.append("*")
+        header.append(f"a{i}")
+        match parameter.kind:
+            case Kind.TENSOR:
+                body.append(f"k{i}, b{i}, n{i} = describe(a{i})")
+                keys.append(f"k{i}")
+                buffers.append(f"b{i}")
+                numbers.append(f"n{i}")
+            case Kind.TENSOR_LIST:
+                body.append(f"k{i}, b{i}, n{i} = zip(*map(describe, a{i})) if a{i} else ((),) * 3")
+                keys.append(f"k{i}")
+                buffers.append(f"*b{i}")
+                numbers.append(f"*n{i}")
+            case Kind.SCALAR:
+                keys.append(f"a{i}.__class__")
+                buffers.append("None")
+                numbers.append(f"a{i}")
+            case Kind.KEYED_SCALAR:
+                keys.append(f"repr(a{i})")  # 1, 1.0 and True are equal, as are 0.0 and -0.0.
+            case Kind.LIST:
+                keys.append(f"None if a{i} is None else tuple(a{i})")
+            case Kind.CONSTANT:
+                keys.append(f"a{i}")
+    arguments = [name for name in header if name != "*"]
+    tuples = (
+        f"({''.join(f'{x}, ' for x in each)})" for each in (keys, arguments, buffers, numbers)
+    )
+    body.append(f"return record({', '.join(tuples)})")
+    return "\n    ".join([f"def kernel({', '.join(header)}):", *body])
+
+
+def recording_kernel(name: str, run_now: RunNow) -> Kernel:
+    """A kernel for the overload of that name, which costs next to nothing until it is called."""
+    namespace: dict[str, Any] = {"name": name, "run_now": run_now, "generate": _generate}
+    namespace["kernel"] = kernel = types.FunctionType(_first_call.__code__, namespace, name)
+    return kernel
+
+
+def _first_call(*args: Any, **kwargs: Any) -> Any:
+    namespace = globals()  # The kernel's own: see `recording_kernel`.
+    return namespace["generate"](namespace)(*args, **kwargs)
+
+
+def _generate(namespace: dict[str, Any]) -> Kernel:
+    """Give the registered function its real body, so that no wrapper stays in between."""
+    kernel: Any = namespace["kernel"]
+    with tape.lock:
+        if kernel.__code__ is not _first_call.__code__:
+            return kernel  # type: ignore[no-any-return]
+        operator = operator_for(op_named(namespace["name"]))
+        recorder = Recorder(operator, namespace["run_now"])
+        recorder.kernel = kernel
+        namespace["record"] = recorder.record
+        namespace["describe"] = _describe_with_bits if operator.sees_lazy_bits else _describe
+        namespace["default_dtype"] = torch.get_default_dtype
+        module = compile(_source(operator), __file__, "exec")
+        code = next(each for each in module.co_consts if isinstance(each, types.CodeType))
+        parameters = operator.parameters
+        names = [
+            sys.intern(each.name) if each.keyword_only else f"a{i}"
+            for i, each in enumerate(parameters)
+        ]
+        kernel.__defaults__ = tuple(each.default for each in parameters if not each.keyword_only)
+        kernel.__kwdefaults__ = {
+            each.name: each.default for each in parameters if each.keyword_only
+        }
+        kernel.__code__ = code.replace(co_varnames=(*names, *code.co_varnames[len(names) :]))
+    return kernel  # type: ignore[no-any-return]

@@ -1,0 +1,127 @@
+"""The ops recorded since the last cut."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+from weakref import ref
+
+import torch
+
+from torch_lazy.trace.buffer import Buffer, Failure
+from torch_lazy.trace.signature import Signature
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
+
+
+class Tape:
+    """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
+
+    __slots__ = ("buffers", "code", "done", "lock", "numbers", "sites", "values")
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.clear()
+
+    def clear(self) -> None:
+        self.code: list[Any] = []
+        """For an input, its layout. For an op, its signature, then the slot of each tensor operand.
+
+        Inputs and results take slots in the order in which they appear.
+        """
+        self.numbers: list[Any] = []
+        """What the key leaves out: for each operand, a tensor's offset or a scalar's value."""
+        self.buffers: list[ref[Buffer]] = []
+        """By slot. Weak, so that a result that nobody holds need not be stored."""
+        self.values: dict[int, Any] = {}
+        """By slot: the inputs' data, and while the tape runs, its results."""
+        self.sites: dict[int, str] = {}
+        """By position in `code`: the user's line for each op that can fail on its data."""
+        self.done = 0
+        """How many ops have run already; not 0 only after an interrupt."""
+
+    def append(
+        self,
+        signature: Signature,
+        operands: Iterable[Buffer | None],
+        numbers: Iterable[Any],
+        results: Iterable[Buffer],
+    ) -> None:
+        with self.lock:
+            entry: list[Any] = [signature]
+            for buffer in operands:
+                if buffer is not None:
+                    if buffer.slot < 0:
+                        self._add_input(buffer)
+                    entry.append(buffer.slot)
+            if signature.can_fail:
+                self.sites[len(self.code)] = user_line()
+            references = []
+            slot = len(self.buffers)
+            for buffer in results:
+                references.append(ref(buffer))
+                buffer.slot = slot
+                slot += 1
+            # No call stands between these, so Ctrl-C cannot land between them.
+            self.code += entry
+            self.numbers += numbers
+            self.buffers += references
+            signature.counter.value += 1
+
+    def mark_written(self, buffer: Buffer) -> None:
+        """Make reads of `buffer` wait for the tape. Call with the lock held, before `append`."""
+        if buffer.slot < 0:
+            self._add_input(buffer)
+        buffer.data = None
+
+    def exchange(self, a: Buffer, b: Buffer) -> None:
+        """Exchange the contents of two buffers, pending or not."""
+        with self.lock:
+            to_a, to_b = ref(a), ref(b)
+            if a.slot >= 0:
+                self.buffers[a.slot] = to_b
+            if b.slot >= 0:
+                self.buffers[b.slot] = to_a
+            a.layout, a.data, a.slot, b.layout, b.data, b.slot = (
+                b.layout, b.data, b.slot, a.layout, a.data, a.slot,
+            )  # fmt: skip
+
+    def _add_input(self, buffer: Buffer) -> None:
+        slot, reference = len(self.buffers), ref(buffer)
+        self.code += (buffer.layout,)
+        self.buffers += (reference,)
+        self.values[slot] = buffer.data
+        buffer.slot = slot
+
+    def has_poisoned_input(self) -> bool:
+        return Failure in map(type, self.values.values())
+
+    def settle(self) -> None:
+        """Hand each live buffer its value, once the tape has run, and start a new tape."""
+        values = self.values
+        for slot, value in values.items():
+            buffer = self.buffers[slot]()
+            if buffer is not None:
+                buffer.data = value
+                buffer.slot = -1
+        self.clear()
+
+
+def user_line() -> str:
+    """The innermost caller outside PyTorch and torch_lazy, as "file.py:LINE"."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+tape = Tape()
+# A child must not inherit the lock from a thread that it does not have.
+os.register_at_fork(
+    before=tape.lock.acquire,
+    after_in_parent=tape.lock.release,
+    after_in_child=tape.lock.release,
+)
