@@ -1,10 +1,12 @@
 """What recording costs: per op against `torch._lazy`, per cache hit, and at import.
 
-Each system runs in its own process, since both use the Lazy dispatch key, in alternating rounds.
+Each system has its own process, since both lazy ones use the Lazy dispatch key. The processes take
+turns step by step on one core, so that a change in the machine's speed reaches all of them.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import time
 
 LINKS = 250
 OPS = 4 * LINKS
-STEPS = 40
+WARM_UP = 5
 
 
 def chain(x, y):
@@ -21,38 +23,30 @@ def chain(x, y):
     return y
 
 
-def time_chain(device: str, mark_step) -> dict[str, float]:
-    """Median microseconds an op, for recording the chain and for cutting it."""
+def serve(device: str, cut) -> None:
+    """For each line of input, time one step and print its figures. `cut` gives figures too."""
     import torch
 
     torch.manual_seed(0)
     x, start = torch.rand(4, 4), torch.rand(4, 4)
+    expected = chain(x, start)
     on_device = x.to(device), start.to(device)
-    mark_step()
-    recording, cutting = [], []
-    for _ in range(STEPS):
+    for _ in sys.stdin:
         t0 = time.perf_counter()
         y = chain(*on_device)
-        t1 = time.perf_counter()
-        mark_step()
-        t2 = time.perf_counter()
-        torch.testing.assert_close(y.cpu(), chain(x, start))
-        recording.append(t1 - t0)
-        cutting.append(t2 - t1)
-    return {
-        "record": statistics.median(recording[5:]) / OPS * 1e6,
-        "cut": statistics.median(cutting[5:]) / OPS * 1e6,
-    }
+        figures = {"record": (time.perf_counter() - t0) / OPS * 1e6} | (cut() or {})
+        torch.testing.assert_close(y.cpu(), expected)
+        print(json.dumps(figures), flush=True)
 
 
-def measure_ours() -> dict[str, float]:
+def serve_ours() -> None:
     import torch  # noqa: F401
 
     t0 = time.perf_counter()
     import torch_lazy
 
     imported = time.perf_counter() - t0
-    inside = []
+    runs = []
 
     class Timed(torch_lazy.Backend):
         """Times its own runs, so that what a cut adds to them can be told apart."""
@@ -63,67 +57,81 @@ def measure_ours() -> dict[str, float]:
             def run(*inputs):
                 t0 = time.perf_counter()
                 outputs = module(*inputs)
-                inside.append(time.perf_counter() - t0)
+                runs.append(time.perf_counter() - t0)
                 return outputs
 
             return run
 
-    added = []
-
-    def mark_step():
-        inside.clear()
+    def cut() -> dict[str, float]:
         t0 = time.perf_counter()
         torch_lazy.mark_step()
-        added.append(time.perf_counter() - t0 - sum(inside))
+        added = time.perf_counter() - t0 - runs.pop()
+        return {"hit": added / OPS * 1e6, "import": imported}
 
     torch_lazy.register_backend("timed", Timed)
     torch_lazy.config.backend = "timed"
-    record = time_chain("lazy", mark_step)["record"]
-    assert torch_lazy.metrics.counter_value("ExecuteCompiled") == STEPS - 1
-    return {"record": record, "hit": statistics.median(added[5:]) / OPS * 1e6, "import": imported}
+    torch_lazy.config.compile = "blocking"
+    serve("lazy", cut)
 
 
-def measure_ltc() -> dict[str, float]:
+def serve_ltc() -> None:
     import torch._lazy.ts_backend
 
     torch._lazy.ts_backend.init()
-    return time_chain("lazy", lambda: torch._lazy.mark_step(wait=True))
+    serve("lazy", lambda: torch._lazy.mark_step(wait=True))
 
 
-def measure_eager() -> dict[str, float]:
-    return time_chain("cpu", lambda: None)
+SYSTEMS = {
+    "torch_lazy": serve_ours,
+    "torch._lazy": serve_ltc,
+    "eager": lambda: serve("cpu", lambda: None),
+}
 
 
-SYSTEMS = {"torch_lazy": measure_ours, "torch._lazy": measure_ltc, "eager": measure_eager}
+def take_turns(steps: int) -> dict[str, list[dict[str, float]]]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    workers = {
+        name: subprocess.Popen([sys.executable, __file__, "--serve", name], **pipes)
+        for name in SYSTEMS
+    }
+    results = {name: [] for name in SYSTEMS}
+    for _ in range(WARM_UP + steps):
+        for name, worker in workers.items():
+            print(file=worker.stdin, flush=True)
+            results[name].append(json.loads(worker.stdout.readline()))
+    for worker in workers.values():
+        worker.communicate()
+    return {name: figures[WARM_UP:] for name, figures in results.items()}
+
+
+def show(label: str, values: list[float], unit: str = "") -> None:
+    low, median, high = statistics.quantiles(values, n=4)
+    print(f"{label:<28}{median:7.2f} {unit:<9}(quartiles {low:.2f} and {high:.2f})")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=SYSTEMS, help="measure one system here, and print JSON")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--serve", choices=SYSTEMS, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.only:
-        print(json.dumps(SYSTEMS[args.only]()))
+    if args.serve:
+        SYSTEMS[args.serve]()
         return
 
-    rounds = {name: [] for name in SYSTEMS}
-    for _ in range(args.rounds):
-        for name, results in rounds.items():
-            command = [sys.executable, __file__, "--only", name]
-            results.append(json.loads(subprocess.check_output(command)))
-
-    def show(label: str, system: str, field: str, unit: str) -> float:
-        values = [result[field] for result in rounds[system]]
-        median = statistics.median(values)
-        print(f"{label:<34}{median:7.2f} {unit:<9}({min(values):.2f} to {max(values):.2f})")
-        return median
-
-    ours = show("Recording, torch_lazy", "torch_lazy", "record", "us an op")
-    theirs = show("Recording, torch._lazy", "torch._lazy", "record", "us an op")
-    show("Running, eager", "eager", "record", "us an op")
-    print(f"{'torch_lazy / torch._lazy':<34}{ours / theirs:7.2f}")
-    show("A cache hit adds", "torch_lazy", "hit", "us an op")
-    show("import torch_lazy adds", "torch_lazy", "import", "s")
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    results = take_turns(args.steps)
+    record = {name: [step["record"] for step in steps] for name, steps in results.items()}
+    show("Recording, torch_lazy", record["torch_lazy"], "us an op")
+    show("Recording, torch._lazy", record["torch._lazy"], "us an op")
+    show("Running, eager", record["eager"], "us an op")
+    pairs = zip(record["torch_lazy"], record["torch._lazy"], strict=True)
+    show("torch_lazy / torch._lazy", [ours / theirs for ours, theirs in pairs])
+    show("A cache hit adds", [step["hit"] for step in results["torch_lazy"]], "us an op")
+    alone = subprocess.check_output(
+        [sys.executable, __file__, "--serve", "torch_lazy"], input=b"\n"
+    )
+    print(f"{'import torch_lazy adds':<28}{json.loads(alone)['import']:7.2f} s")
 
 
 if __name__ == "__main__":

@@ -50,9 +50,8 @@ def report(lazy: tuple[list[float], list[float]], eager: tuple[list[float], list
     for step, (loss, seconds, eager_loss, eager_seconds) in enumerate(
         zip(*lazy, *eager, strict=True), 1
     ):
-        print(
-            f"{step:>4} {loss:>11.5f} {eager_loss:>11.5f} {seconds * 1e3:>9.0f} {eager_seconds * 1e3:>9.0f}"
-        )
+        times = f"{seconds * 1e3:>9.0f} {eager_seconds * 1e3:>9.0f}"
+        print(f"{step:>4} {loss:>11.5f} {eager_loss:>11.5f} {times}")
     if len(lazy[1]) > WARM_UP:
         ours, theirs = (statistics.median(seconds[WARM_UP:]) for _, seconds in (lazy, eager))
         print(

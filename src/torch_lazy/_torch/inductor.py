@@ -32,4 +32,4 @@ def compile_module(
         inputs = make_inputs()
     with tracing(TracingContext(mode)):
         compiled: Any = compile_fx(module, inputs, config_patches=options)
-    return compiled  # type: ignore[no-any-return]
+    return compiled

@@ -45,4 +45,4 @@ def _list_lazy(function: str, module_names: list[str]) -> None:
 
 def register_device_module(module: ModuleType) -> None:
     """Make the module `torch.lazy`, where checkpointing and `fork_rng` look for it."""
-    torch._register_device_module("lazy", module)  # type: ignore[no-untyped-call]
+    torch._register_device_module("lazy", module)

@@ -11,6 +11,10 @@ _C: Any = torch._C
 LAZY = torch.device("lazy", 0)
 
 _storage_at = _C._construct_storage_from_data_pointer
+# `as_strided` without the dispatcher, and without a check that the window is inside the storage.
+unchecked_view = _C._dynamo.guards._reinterpret_tensor
+# How many tensors hold a storage, given its `storage_identity`.
+storage_use_count = _C._storage_Use_Count
 _in_inference_mode = torch.is_inference_mode_enabled
 # The CPU's `set_` and `view` touch only metadata, so they serve any device.
 set_window = kernel_for(aten.set_.source_Storage_storage_offset, "CPU")
@@ -25,7 +29,7 @@ class _Seed(torch.Tensor):
     """Only a wrapper subclass can be made on a device that has no allocator."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, *call: Any, **keywords: Any) -> Any:
         return NotImplemented
 
 

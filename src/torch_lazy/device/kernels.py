@@ -9,12 +9,6 @@ from torch_lazy.runtime.fallback import run_now
 from torch_lazy.trace.operator import operator_for
 from torch_lazy.trace.recorder import on_lazy_device, recording_kernel
 
-# Their CPU kernels touch only metadata. Every other view is built on these.
-_METADATA_ONLY = frozenset({
-    "aten::_reshape_alias", "aten::as_strided", "aten::is_set_to", "aten::unfold", "aten::view",
-    "aten::view_as_complex", "aten::view_as_real",
-})  # fmt: skip
-
 # PyTorch defines these by other ops or by metadata, and that definition is the one we want.
 _COMPOSITE = frozenset({
     "_assert_scalar", "_assert_tensor_metadata", "_has_same_storage_numel",
@@ -87,8 +81,6 @@ def _declared_batch_norm(
 
 def install(tables: Iterable[dict[str, Kernel]]) -> None:
     kernels: dict[str, Kernel] = {"aten::native_batch_norm": _declared_batch_norm}
-    for name in _METADATA_ONLY:
-        kernels[name] = dispatch.kernel_for(dispatch.op_named(name), "CPU")
     for table in tables:
         kernels |= table
     # A fallback is not enough: a composite kernel would win over it, and read the data.

@@ -79,7 +79,7 @@ def _set_tensor(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 @kernel_in(KERNELS, aten.set_.default)
 def _set_nothing(tensor: torch.Tensor) -> torch.Tensor:
-    return _set_tensor(tensor, torch.empty(0, dtype=tensor.dtype, device=LAZY))  # type: ignore[no-any-return]
+    return _set_tensor(tensor, torch.empty(0, dtype=tensor.dtype, device=LAZY))
 
 
 @kernel_in(KERNELS, aten._efficientzerotensor.default)

@@ -13,7 +13,7 @@ from torch_lazy.trace.buffer import Failure
 from torch_lazy.trace.layout import HARDWARE
 from torch_lazy.trace.lowering.lower import Lowered
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.tape import Tape
+from torch_lazy.trace.tape import DEAD, Tape
 
 
 def same_number(a: Any, b: Any) -> bool:
@@ -43,7 +43,7 @@ class Compiled:
         self._updated = [o for o, donor in donations.items() if donor not in lowered.borrowed]
         self._donates = bool(donations)
         # A result that was dead in every tape so far, and so is not an output.
-        self._omitted = sorted(set(program.changed) - set(lowered.output_slots))
+        self._pick_omitted = _picker(sorted(set(program.changed) - set(lowered.output_slots)))
         self._changed = program.changed
 
         numbers = tape.numbers
@@ -58,9 +58,9 @@ class Compiled:
         numbers, buffers = tape.numbers, tape.buffers
         if self._pick_constants(numbers) != self._constants:
             return False
-        for slot in self._omitted:
-            if buffers[slot]() is not None:
-                return False
+        omitted = self._pick_omitted(buffers)
+        if omitted.count(DEAD) < len(omitted) and any(buffer() for buffer in omitted):
+            return False
         return all(same_number(numbers[i], value) for i, value in self._special)
 
     def run(self, tape: Tape) -> bool:
@@ -96,7 +96,7 @@ class Compiled:
                 f"backend {self._name!r} must return a sequence of {self._output_count} results "
                 f"for this graph, but returned {got}"
             )
-        results = []
+        results: list[torch.Tensor] = []
         for (_, layout), result in zip(self._outputs, returned, strict=False):
             is_tensor = isinstance(result, torch.Tensor)
             if not is_tensor or result.dtype is not layout.dtype or result.shape != layout.shape:

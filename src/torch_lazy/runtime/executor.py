@@ -60,6 +60,7 @@ class Executor:
         with tape.lock:
             # It repeats only if an interrupt's handler returns instead of raising.
             while tape.code:
+                tape.release_shells()
                 entry = self.cache.entry_for(tape)
                 try:
                     if self._run_compiled(entry):

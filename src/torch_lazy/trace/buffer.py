@@ -85,7 +85,11 @@ def adopt(data: torch.Tensor) -> torch.Tensor:
             "the lazy device holds only dense tensors; keep sparse, nested and quantized ones on "
             "the CPU, or convert them with to_dense(), to_padded_tensor() or dequantize()"
         )
-    layout, offset, nbytes = Layout.of(data), data.storage_offset(), data.untyped_storage().nbytes()
+    layout, offset, nbytes = (
+        Layout.of(data),
+        int(data.storage_offset()),
+        data.untyped_storage().nbytes(),
+    )
     if layout.plain and not offset and layout.nbytes == nbytes:
         return Buffer(layout, data).new_tensor()
     flat = Layout.flat(nbytes, data.dtype)

@@ -81,7 +81,7 @@ class Operator:
     def tensor_dtype_for(
         self, parameter: Parameter, value: Any, arguments: Sequence[Any]
     ) -> torch.dtype | None:
-        """For a number in a tensor slot that `torch.ops` would refuse, a dtype that promotes alike."""
+        """For a number that `torch.ops` would refuse as a tensor, a dtype that promotes alike."""
         is_number = parameter.kind is Kind.TENSOR and isinstance(value, (int, float, complex))
         if not is_number or dispatch.takes_numbers_as_tensors(self.op):
             return None

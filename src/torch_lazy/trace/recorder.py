@@ -26,6 +26,7 @@ from torch_lazy.trace.buffer import Buffer, adopt, buffer_of, is_lazy
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.operator import Kind, Operator, operator_for
 from torch_lazy.trace.overlap import writes_overlap
+from torch_lazy.trace.shells import Shell, take
 from torch_lazy.trace.signature import Signature
 from torch_lazy.trace.tape import tape
 
@@ -54,9 +55,9 @@ class Recorder:
             return self._record_new(key, arguments, buffers, numbers)
         if signature.result is None:
             return self._record_general(signature, arguments, buffers, numbers)
-        buffer = Buffer(signature.result)
-        tensor = buffer.new_tensor()
-        tape.append(signature, buffers, numbers, (buffer,))
+        shell = take(signature.result)
+        tensor = shell.tensor.data
+        tape.append(signature, buffers, numbers, (shell,))
         return tensor
 
     def _record_new(
@@ -92,7 +93,7 @@ class Recorder:
         for i in signature.written:
             if buffers.count(buffers[i]) > 1 and writes_overlap(signature, buffers, numbers):
                 return self.run_now(self.operator, arguments)
-        results: list[Buffer] = []
+        results: list[Shell] = []
         returned = _build(signature.returns, arguments, results)
         with tape.lock:
             for i in signature.written:
@@ -105,12 +106,12 @@ class Recorder:
         return self.kernel(*args, **kwargs)
 
 
-def _build(returns: Any, arguments: Sequence[Any], results: list[Buffer]) -> Any:
+def _build(returns: Any, arguments: Sequence[Any], results: list[Shell]) -> Any:
     if isinstance(returns, int):
         return arguments[returns]
     if isinstance(returns, Layout):
-        results.append(Buffer(returns))
-        return results[-1].new_tensor()
+        results.append(take(returns))
+        return results[-1].tensor.data
     return returns and tuple(_build(each, arguments, results) for each in returns)
 
 
@@ -222,7 +223,7 @@ def _generate(namespace: dict[str, Any]) -> Kernel:
     kernel: Any = namespace["kernel"]
     with tape.lock:
         if kernel.__code__ is not _first_call.__code__:
-            return kernel  # type: ignore[no-any-return]
+            return kernel
         operator = operator_for(op_named(namespace["name"]))
         recorder = Recorder(operator, namespace["run_now"])
         recorder.kernel = kernel
@@ -241,4 +242,4 @@ def _generate(namespace: dict[str, Any]) -> Kernel:
             each.name: each.default for each in parameters if each.keyword_only
         }
         kernel.__code__ = code.replace(co_varnames=(*names, *code.co_varnames[len(names) :]))
-    return kernel  # type: ignore[no-any-return]
+    return kernel

@@ -146,7 +146,8 @@ def _note_results(signature: Signature, arguments: list[Any], returned: Any) -> 
 
     for position, place in signature.places:
         if operator.parameters[position].written and arguments[position] is not None:
-            before, after = signature.operands[place], arguments[position]
+            before: Any = signature.operands[place]
+            after = arguments[position]
             if operator.parameters[position].kind is Kind.TENSOR_LIST:
                 if [each.shape for each in before] != [each.shape for each in after]:
                     raise _Unrecordable

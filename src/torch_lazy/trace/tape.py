@@ -3,24 +3,28 @@
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import ref
 
 import torch
 
+from torch_lazy.trace import shells
 from torch_lazy.trace.buffer import Buffer, Failure
+from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.signature import Signature
 
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
 
+DEAD = ref(Buffer(Layout.flat(0)))
+
 
 class Tape:
     """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
 
-    __slots__ = ("buffers", "code", "done", "lock", "numbers", "sites", "values")
+    __slots__ = ("buffers", "code", "done", "lock", "numbers", "shells", "sites", "values")
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -35,11 +39,16 @@ class Tape:
         self.numbers: list[Any] = []
         """What the key leaves out: for each operand, a tensor's offset or a scalar's value."""
         self.buffers: list[ref[Buffer]] = []
-        """By slot. Weak, so that a result that nobody holds need not be stored."""
+        """By slot, and weak: a result that nobody holds need not be stored.
+
+        A result's slot holds DEAD until `release_shells` finds it alive.
+        """
         self.values: dict[int, Any] = {}
         """By slot: the inputs' data, and while the tape runs, its results."""
         self.sites: dict[int, str] = {}
         """By position in `code`: the user's line for each op that can fail on its data."""
+        self.shells: list[shells.Shell] = []
+        """The results' shells, which keep their buffers alive until `release_shells`."""
         self.done = 0
         """How many ops have run already; not 0 only after an interrupt."""
 
@@ -48,7 +57,7 @@ class Tape:
         signature: Signature,
         operands: Iterable[Buffer | None],
         numbers: Iterable[Any],
-        results: Iterable[Buffer],
+        results: Sequence[shells.Shell],
     ) -> None:
         with self.lock:
             entry: list[Any] = [signature]
@@ -59,13 +68,13 @@ class Tape:
                     entry.append(buffer.slot)
             if signature.can_fail:
                 self.sites[len(self.code)] = user_line()
-            references = []
             slot = len(self.buffers)
-            for buffer in results:
-                references.append(ref(buffer))
-                buffer.slot = slot
+            references = (DEAD,) * len(results)
+            for shell in results:
+                shell.buffer.slot = slot
                 slot += 1
             # No call stands between these, so Ctrl-C cannot land between them.
+            self.shells += results
             self.code += entry
             self.numbers += numbers
             self.buffers += references
@@ -80,6 +89,7 @@ class Tape:
     def exchange(self, a: Buffer, b: Buffer) -> None:
         """Exchange the contents of two buffers, pending or not."""
         with self.lock:
+            self.release_shells()
             to_a, to_b = ref(a), ref(b)
             if a.slot >= 0:
                 self.buffers[a.slot] = to_b
@@ -95,6 +105,17 @@ class Tape:
         self.buffers += (reference,)
         self.values[slot] = buffer.data
         buffer.slot = slot
+
+    def release_shells(self) -> None:
+        """Make `buffers` tell which results are alive, and free the others' shells."""
+        given_away: list[shells.Shell] = []
+        for shell in shells.in_use(self.shells):
+            self.buffers[shell.buffer.slot] = ref(shell.buffer)
+            shell.home = given_away
+        held, self.shells = self.shells, []
+        for shell in held:
+            shell.home.append(shell)
+        given_away.clear()
 
     def has_poisoned_input(self) -> bool:
         return Failure in map(type, self.values.values())

@@ -109,7 +109,7 @@ class _Lowering:
     def _call_functional(
         self, signature: Signature, arguments: list[Any]
     ) -> tuple[list[Value], list[Value]]:
-        """Call the op's pure form. Gives the new results, and the values of the written operands."""
+        """Call the op's pure form. Gives the new results, and the written operands' values."""
         operator = signature.operator
         if not operator.written:
             results = self._call(signature, operator, operator.named(arguments), signature.returns)
@@ -221,7 +221,7 @@ class _Lowering:
     def _reusable_inputs(
         self, slots: list[int], outputs: list[Value], dead_inputs: Collection[int]
     ) -> dict[int, Value]:
-        """Dead inputs for new outputs that are pointwise functions of them, as in `w = w - step`."""
+        """Dead inputs, for new outputs that are pointwise in them, as in `w = w - step`."""
         free: dict[Value, Layout] = {
             self.inputs[slot]: self.layouts[slot] for slot in dead_inputs if slot not in slots
         }
@@ -236,7 +236,7 @@ class _Lowering:
         return reused
 
     def _distinct(self, outputs: list[Value]) -> list[Value]:
-        """Copy each output that PyTorch would return as an alias, or as part of something larger."""
+        """Copy each output that PyTorch would return as an alias, or as part of a larger one."""
         taken = set(self.inputs.values())
         distinct = []
         for value in outputs:

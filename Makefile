@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+export JAX_PLATFORMS ?= cpu
+
+.PHONY: demo test lint bench test-install clean
+
+# Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
+demo: .venv/has-examples
+	$(BIN)/python examples/finetune.py $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-examples
+	$(BIN)/python benchmarks/recording.py $(ARGS)
+
+# Installs a wheel and a git URL, each into a new environment, and runs them outside the checkout.
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+clean:
+	rm -rf .venv build dist

@@ -1,0 +1,45 @@
+import os
+
+# With the `kernels` package installed, transformers rejects devices that it does not know.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import contextlib
+
+import pytest
+import torch
+from helpers import CheckingBackend, use
+
+import torch_lazy
+from torch_lazy.runtime.executor import executor
+
+torch_lazy.register_backend("checking", CheckingBackend)
+
+
+@pytest.fixture(autouse=True)
+def fresh_device():
+    """Each test starts on the interpreter, with nothing pending, cached or counted."""
+    use("interpreter")
+    executor.cache.clear()
+    CheckingBackend.graphs.clear()
+    torch_lazy.metrics.reset()
+    torch.manual_seed(0)
+    yield
+    use("interpreter")
+    with contextlib.suppress(Exception):
+        torch_lazy.mark_step(wait=True)
+
+
+@pytest.fixture(params=["interpreter", "checking"])
+def backend(request):
+    """Run the test on the interpreter, and again through the pure IR. Neither needs a compiler."""
+    use(request.param)
+    return request.param
+
+
+@pytest.fixture(params=["interpreter", "checking", "inductor"])
+def every_backend(request):
+    """As `backend`, and through Inductor too, which takes seconds for each graph."""
+    use(request.param)
+    return request.param
