@@ -1,31 +1,131 @@
 """The contract between the core and a compiler."""
 
 import abc
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
-from torch_lazy.graph import Graph
+from torch_lazy._torch.dispatch import Op
+from torch_lazy.graph import Device, Graph, Node
 
-Executable: TypeAlias = Callable[..., Sequence[torch.Tensor]]
+Executable: TypeAlias = Callable[..., Sequence[Any]]
 
 
 class Backend(abc.ABC):
-    """Turns graphs into functions. `compile` is the only required method."""
+    """Turns graphs into functions. `compile` is the only required method.
 
-    accepts_donations = False
-    """Set this to get `graph.donations`: inputs that outputs may be written over."""
+    The core calls a backend from one thread at a time.
+    """
 
     @abc.abstractmethod
     def compile(self, graph: Graph) -> Executable:
         """Return a function that takes the graph's inputs positionally and returns its outputs.
 
-        `return graph.to_fx()` is a working implementation. The function may overwrite only the
-        inputs in `graph.donations`, and gives up the tensors that it returns, whose strides are
-        its own choice.
+        `return graph.to_fx()` is a working implementation. Inputs and outputs are CPU tensors,
+        whose strides are the backend's choice, unless it owns its data.
         """
+
+    accepts_donations = False
+    """Set this to get `graph.donations`, the only inputs that an executable may overwrite."""
+
+    def text(self, graph: Graph) -> str:
+        """The graph as this backend's compiler sees it."""
+        return str(graph)
+
+    # Owning the data: override `upload` and `download`, and data stays here between steps.
+
+    def upload(self, tensor: torch.Tensor, device: Device) -> Any:
+        """Turn a CPU tensor into data of any type, which executables then take and return.
+
+        The core never uses the tensor again, so the data may share its memory.
+        """
+        return tensor
+
+    def upload_scalars(self, values: Sequence[Any], dtype: torch.dtype, device: Device) -> Any:
+        """Turn Python numbers into a vector. A graph's run-time scalars arrive so, on each run."""
+        return self.upload(torch.tensor(values, dtype=dtype, device="cpu"), device)
+
+    def download(self, data: Any) -> torch.Tensor:
+        """The data as a CPU tensor, once it is ready.
+
+        The core neither writes to the tensor nor keeps it, so it may share the data's memory.
+        """
+        return data
+
+    def wait(self, data: Any) -> None:  # noqa: B027
+        """Block until an executable's result is ready, if it can be returned before then."""
+
+    def type_of(self, data: Any) -> tuple[torch.dtype, Sequence[int]] | None:
+        """The data's dtype and shape. Without them, a wrong result is noticed only on download."""
+        return (data.dtype, data.shape) if isinstance(data, torch.Tensor) else None
+
+    @property
+    def owns_data(self) -> bool:
+        return type(self).upload is not Backend.upload
+
+    @property
+    def may_interpret(self) -> bool:
+        """Whether a graph that is not compiled yet may be interpreted, which downloads its inputs.
+
+        Assign True or False in the class to choose.
+        """
+        return not self.owns_data
+
+    # Supporting only some ops: the core decomposes what it can, and runs the rest itself.
+
+    def supported_ops(self) -> Collection[Op] | None:
+        """The overloads that `compile` can take, or None for all of them."""
+        return None
+
+    def supports(self, node: Node) -> bool:
+        """Whether `compile` can take this node. Override it to look at dtypes or arguments too."""
+        ops = self.supported_ops()
+        return ops is None or node.op in ops
+
+    def decompositions(self) -> Mapping[Op, Callable[..., Any]]:
+        """Functions that define ops by simpler ones, such as `torch.export.default_decompositions`.
+
+        A node is replaced by its decomposition if the backend supports every node of that.
+        """
+        return {}
+
+    fallback_device = torch.device("cpu")
+    """Where PyTorch runs the nodes that this backend does not support."""
+
+    # Devices. `lazy:N` is the one with ordinal N among those of the type in use.
+
+    def devices(self) -> Sequence[Device]:
+        return [Device("cpu", 0)]
+
+    def default_device(self) -> Device:
+        """What plain "lazy" means. It is asked once, for the process's first lazy tensor."""
+        return self.devices()[0]
+
+    def compilation_devices(self, device: Device) -> Sequence[Device]:
+        """The `graph.devices` of a graph that runs on `device`, such as a mesh that holds it."""
+        return [device]
+
+    # The disk cache: override `serialize` and `deserialize` to use it.
+
+    def serialize(self, executable: Executable) -> bytes | None:
+        """The executable as bytes, or None if it is not to be stored."""
+        return None
+
+    def deserialize(self, payload: bytes, graph: Graph) -> Executable:
+        """The executable that `serialize` was given. If this raises, the graph is compiled anew."""
+        raise NotImplementedError(f"{type(self).__name__} has serialize() but no deserialize()")
+
+    def cache_key(self) -> str:
+        """All that an executable depends on besides its graph: versions, settings, hardware."""
+        return ""
+
+    def set_seed(self, seed: int) -> None:  # noqa: B027
+        """Take the user's seed before the next run, for hardware with randomness of its own."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the backend holds. Called once, when the process exits."""
 
 
 class BackendUnavailable(RuntimeError):
-    """A backend cannot work on this machine, so its graphs are interpreted."""
+    """A backend cannot compile on this machine, so all its graphs are interpreted."""

@@ -3,7 +3,7 @@
 Imports only `_torch`.
 """
 
-from torch_lazy.graph.ir import Graph
+from torch_lazy.graph.ir import Device, Graph
 from torch_lazy.graph.node import Node, Value
 
-__all__ = ["Graph", "Node", "Value"]
+__all__ = ["Device", "Graph", "Node", "Value"]

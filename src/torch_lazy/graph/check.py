@@ -57,7 +57,7 @@ def _check_outputs(graph: Graph, roots: dict[Value, Value]) -> None:
     for value in graph.outputs:
         if value not in roots:
             raise ValueError(f"output %{value.id} is not defined")
-        if roots[value] in taken:
+        if roots[value] in taken and graph.donations:
             raise ValueError(f"output %{value.id} aliases an input or another output")
         taken.add(roots[value])
     if len(set(graph.donations.values())) != len(graph.donations):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -9,11 +10,18 @@ from torch_lazy.graph import check, fx, text
 from torch_lazy.graph.node import Node, Value
 
 
+class Device(NamedTuple):
+    """A piece of hardware that a backend offers, such as `Device("tpu", 3)`."""
+
+    type: str
+    ordinal: int
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Graph:
     """A pure function from tensors to tensors. `str(graph)` is its text form.
 
-    No output is an input, another output, or a view of one.
+    In a graph with donations, no output is an input, another output, or a view of one.
     """
 
     inputs: tuple[Value, ...]
@@ -24,6 +32,10 @@ class Graph:
     """The strides that each input arrives with."""
     donations: Mapping[int, int]
     """Output position to input position: the output may be written over that input."""
+    device: Device = Device("cpu", 0)  # noqa: RUF009
+    """Where it runs."""
+    devices: tuple[Device, ...] = (Device("cpu", 0),)
+    """What it is compiled for: see `Backend.compilation_devices`."""
 
     def to_fx(self) -> torch.fx.GraphModule:
         """A new FX module that takes the inputs positionally and returns a tuple of the outputs."""
