@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BACKEND ?= interpreter
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export JAX_PLATFORMS ?= cpu
 
-.PHONY: demo test lint bench test-install clean
+.PHONY: demo test lint conformance bench test-install clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -18,6 +19,10 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# As in: make conformance BACKEND=inductor ARGS="--cases 8 --results build/inductor.jsonl"
+conformance: .venv/has-testing
+	$(BIN)/python -m torch_lazy.testing --backend $(BACKEND) $(ARGS)
 
 bench: .venv/has-examples
 	$(BIN)/python benchmarks/recording.py $(ARGS)

@@ -1,0 +1,117 @@
+"""Running one subject's cases on both devices.
+
+Compiling costs far more than a case does, so many cases are recorded and then cut once. Only when
+that cut fails are they run again, in halves, to find the one at fault.
+"""
+
+import contextlib
+import re
+from typing import Any
+
+import torch
+
+from torch_lazy import metrics
+from torch_lazy.config import config
+from torch_lazy.device.module import mark_step
+from torch_lazy.testing.case import CPU, Case
+from torch_lazy.testing.compare import difference
+from torch_lazy.testing.results import Result
+
+CASES_PER_GRAPH = 48
+
+_LAZY = torch.device("lazy")
+
+
+def check(result: Result, cases: list[Case], *, until_failure: bool = False) -> None:
+    """Run the cases, and note in `result` how they went."""
+    batches = [cases[i : i + CASES_PER_GRAPH] for i in range(0, len(cases), CASES_PER_GRAPH)]
+    for batch in batches:
+        if until_failure and result.failures:
+            return
+        sound, refused = [], []
+        for case in batch:
+            try:
+                sound.append((case, case.run(CPU)))
+            except Exception as error:
+                refused.append((case, error))
+        # An error sample that the CPU accepts has nothing to show.
+        _check_sound(result, [(case, wanted) for case, wanted in sound if case.error is None])
+        for case, expected in refused:
+            result.cases += 1
+            if (found := _error_difference(case, expected)) is not None:
+                result.failures.append(f"{case.label}: {found}")
+
+
+def _check_sound(result: Result, pairs: list[tuple[Case, Any]]) -> None:
+    float32 = [pair for pair in pairs if pair[0].dtype is torch.float32]
+    result.cases += len(pairs)
+    result.float32_cases += len(float32)
+    if not pairs:
+        return
+    metrics.reset()
+    result.failures += _failures(pairs)
+    fallbacks = _fallbacks()
+    result.fallbacks = sorted({*result.fallbacks, *fallbacks})
+    # The counters cover the whole graph, so only a graph of float32 cases can tell theirs.
+    if fallbacks and float32 and not result.float32_fallbacks:
+        if len(float32) < len(pairs):
+            metrics.reset()
+            _failures(float32)
+        result.float32_fallbacks = _fallbacks()
+
+
+def _fallbacks() -> list[str]:
+    return [name for name in metrics.counter_names() if name.startswith("aten::")]
+
+
+def _failures(pairs: list[tuple[Case, Any]]) -> list[str]:
+    interpreted = metrics.counter_value("ExecuteInterpreted")
+    try:
+        actual = [case.run(_LAZY) for case, _ in pairs]
+        mark_step(wait=True)
+        if config.backend != "interpreter" and (
+            metrics.counter_value("ExecuteInterpreted") != interpreted
+        ):
+            raise RuntimeError("the graph was interpreted instead of being run by the backend")
+        found = [
+            (case, difference(case, got, wanted))
+            for got, (case, wanted) in zip(actual, pairs, strict=True)
+        ]
+        return [f"{case.label}: {text}" for case, text in found if text is not None]
+    except Exception as error:
+        raised = _described(error)
+    actual = []
+    _discard_pending()
+    if len(pairs) == 1:
+        return [f"{pairs[0][0].label}: raised {raised}"]
+    half = len(pairs) // 2
+    together = [f"{len(pairs)} cases in one graph, from {pairs[0][0].label}: raised {raised}"]
+    return _failures(pairs[:half]) or _failures(pairs[half:]) or together
+
+
+def _error_difference(case: Case, expected: Exception) -> str | None:
+    try:
+        held = case.run(_LAZY)
+        mark_step(wait=True)
+        del held
+    except Exception as error:
+        # PyTorch's patterns are for the CPU's messages, but some miss them in this version.
+        pattern = case.error if case.error and re.search(case.error, str(expected)) else ""
+        if type(error) is type(expected) and re.search(pattern, str(error)):
+            return None
+        return f"raised {_described(error)}; eager raises {_described(expected)}"
+    finally:
+        _discard_pending()
+    return f"raised nothing; eager raises {_described(expected)}"
+
+
+def _discard_pending() -> None:
+    """Leave nothing of a failed case for the next, without paying to compile it."""
+    backend, config.backend = config.backend, "interpreter"
+    with contextlib.suppress(Exception):
+        mark_step(wait=True)
+    config.backend = backend
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -1,0 +1,89 @@
+"""Checking subjects in forked processes, so that a crash or a hang costs only one of them."""
+
+import collections
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+
+from torch_lazy.testing.results import Result
+
+# A fork starts with PyTorch's databases loaded, which takes a new process seconds.
+_CONTEXT = multiprocessing.get_context("fork")
+_SECONDS_TO_EXIT = 10
+
+
+class _Worker:
+    def __init__(self, work: Callable[[int], Result]) -> None:
+        self.pipe, theirs = _CONTEXT.Pipe()
+        self.process = _CONTEXT.Process(target=self._serve, args=(theirs, work))
+        self.process.start()
+        theirs.close()
+        self.index = -1
+        self.deadline = 0.0
+
+    def _serve(self, pipe: Connection, work: Callable[[int], Result]) -> None:
+        self.pipe.close()
+        os.setpgrp()  # So that a compiler that it started can be stopped with it.
+        faulthandler.enable()
+        with contextlib.suppress(EOFError, BrokenPipeError):
+            while (index := pipe.recv()) is not None:
+                pipe.send(work(index))
+
+    def start(self, index: int, timeout: float) -> None:
+        self.index, self.deadline = index, time.monotonic() + timeout
+        self.pipe.send(index)
+
+    def outcome(self, timeout: float) -> Result | str | None:
+        """Its result, or how it died, or None if it is still at work."""
+        if not self.pipe.poll() and self.process.is_alive():
+            return f"hung: no result in {timeout:g} s" if time.monotonic() > self.deadline else None
+        with contextlib.suppress(EOFError, ConnectionError):
+            if self.pipe.poll():
+                return self.pipe.recv()
+        self.process.join(_SECONDS_TO_EXIT)
+        code = self.process.exitcode or 0
+        return f"crashed: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}"
+
+    def retire(self) -> None:
+        self.pipe.send(None)
+        self.process.join(_SECONDS_TO_EXIT)
+        self.kill()
+
+    def kill(self) -> None:
+        assert self.process.pid is not None
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+def run_all(
+    work: Callable[[int], Result], indices: Sequence[int], jobs: int, timeout: float
+) -> Iterator[tuple[int, Result | str]]:
+    """Each index with `work(index)`, or with how its process died, as they finish."""
+    waiting = collections.deque(indices)
+    busy: list[_Worker] = []
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < jobs:
+                busy.append(_Worker(work))
+                busy[-1].start(waiting.popleft(), timeout)
+            wait([worker.pipe for worker in busy], timeout=1)
+            for worker in list(busy):
+                if (outcome := worker.outcome(timeout)) is None:
+                    continue
+                yield worker.index, outcome
+                if isinstance(outcome, Result) and waiting:
+                    worker.start(waiting.popleft(), timeout)
+                    continue
+                worker.retire() if isinstance(outcome, Result) else worker.kill()
+                busy.remove(worker)
+    finally:
+        for worker in busy:
+            worker.kill()
