@@ -15,7 +15,7 @@ _COMPOSITE = frozenset({
     "_new_zeros_with_same_feature_meta", "_print", "_unsafe_view", "dense_dim", "is_coalesced",
     "is_pinned", "is_same_size", "lift", "sparse_dim", "sym_constrain_range",
     "sym_constrain_range_for_size", "unsafe_split", "unsafe_split_with_sizes",
-    "as_strided_", "detach_", "resize_as_", "squeeze_", "t_", "transpose_", "unsqueeze_",
+    "detach_", "resize_as_", "squeeze_", "t_", "transpose_", "unsqueeze_",
     "as_strided_copy", "_reshape_alias_copy", "_resize_output_",
     # These allocate on a device of the caller's choice, and then fill.
     "empty_like", "empty_permuted", "full_like", "new_empty", "new_empty_strided", "new_full",

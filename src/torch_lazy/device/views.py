@@ -12,6 +12,7 @@ KERNELS: dict[str, Kernel] = {
     for op in (
         aten._reshape_alias.default,
         aten.as_strided.default,
+        aten.as_strided_.default,
         aten.is_set_to.default,
         aten.unfold.default,
         aten.view.default,
