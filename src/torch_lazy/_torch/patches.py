@@ -35,6 +35,14 @@ def use_foreach_optimizers() -> None:
     )
 
 
+def allow_fused_optimizers() -> None:
+    """`fused=True`, the default of transformers' Trainer, refuses a device that is not listed."""
+    _list_lazy(
+        "_get_fused_kernels_supported_devices",
+        ["torch.utils._foreach_utils", "torch.optim.optimizer"],
+    )
+
+
 def _list_lazy(function: str, module_names: list[str]) -> None:
     """Add "lazy" to a list of devices, in its own module and in those that imported it by name."""
     modules = [importlib.import_module(name) for name in module_names]

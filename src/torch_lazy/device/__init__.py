@@ -4,12 +4,26 @@ Imports `runtime`, `trace`, `_torch`, `metrics` and `config`.
 """
 
 from torch_lazy._torch import patches
-from torch_lazy.device import attention, draws, kernels, module, storage, transfers, views
+from torch_lazy.device import (
+    attention,
+    draws,
+    kernels,
+    module,
+    optimizers,
+    recurrent,
+    storage,
+    transfers,
+    views,
+)
 
 
 def install() -> None:
     """Register the device with PyTorch. Called once, by `import torch_lazy`."""
     patches.claim_lazy_key()
-    kernels.install(each.KERNELS for each in (attention, draws, storage, transfers, views))
+    kernels.install(
+        each.KERNELS
+        for each in (attention, draws, optimizers, recurrent, storage, transfers, views)
+    )
     patches.use_foreach_optimizers()
+    patches.allow_fused_optimizers()
     patches.register_device_module(module)
