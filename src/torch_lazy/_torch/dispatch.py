@@ -79,6 +79,6 @@ def kernel_for(op: Op, key: str) -> Kernel:
 
 def composite_kernel(op: Op) -> Kernel:
     """PyTorch's C++ definition of `op` in terms of other ops, which our kernel has hidden."""
-    implicit = op.name() in names_with_kernel("CompositeImplicitAutograd")
-    key = "CompositeImplicitAutograd" if implicit else "CompositeExplicitAutograd"
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    key = next((k for k in keys if op.name() in names_with_kernel(k)), "CompositeExplicitAutograd")
     return functools.partial(op._op_dk, getattr(_C.DispatchKey, key))

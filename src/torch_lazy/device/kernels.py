@@ -88,6 +88,10 @@ def install(tables: Iterable[dict[str, Kernel]]) -> None:
         for name in dispatch.names_with_kernel(key):
             if name not in kernels and not _stays_composite(name):
                 kernels[name] = recording_kernel(name, run_now)
+    # PyTorch withholds these definitions from the Lazy key, so they would reach the fallback.
+    for name in dispatch.names_with_kernel("CompositeExplicitAutogradNonFunctional"):
+        if name not in kernels:
+            kernels[name] = dispatch.composite_kernel(dispatch.op_named(name))
     implicit = dispatch.names_with_kernel("CompositeImplicitAutograd")
     for name, kernel in kernels.items():
         dispatch.register_kernel(name, "Lazy", kernel)
