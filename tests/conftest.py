@@ -12,16 +12,21 @@ import torch
 from helpers import CheckingBackend, use
 
 import torch_lazy
-from torch_lazy.runtime.executor import executor
+from torch_lazy.runtime import cutting
 
 torch_lazy.register_backend("checking", CheckingBackend)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_disk_cache(tmp_path_factory):
+    torch_lazy.config.cache_dir = os.environ["TORCH_LAZY_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
 def fresh_device():
     """Each test starts on the interpreter, with nothing pending, cached or counted."""
     use("interpreter")
-    executor.cache.clear()
+    cutting.cache.clear()
     CheckingBackend.graphs.clear()
     torch_lazy.metrics.reset()
     torch.manual_seed(0)

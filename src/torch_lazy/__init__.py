@@ -6,15 +6,22 @@ from torch_lazy.backends.base import Backend
 from torch_lazy.backends.registry import register_backend
 from torch_lazy.config import config
 from torch_lazy.device.module import mark_step, wait_device_ops
-from torch_lazy.graph import Graph
+from torch_lazy.graph import Device, Graph, Node, Value
+from torch_lazy.runtime.executor import GraphExecutor, TensorInfo, register_executor
 
 __all__ = [
     "Backend",
+    "Device",
     "Graph",
+    "GraphExecutor",
+    "Node",
+    "TensorInfo",
+    "Value",
     "config",
     "mark_step",
     "metrics",
     "register_backend",
+    "register_executor",
     "wait_device_ops",
 ]
 

@@ -1,6 +1,13 @@
-"""Counters of what was recorded, cut, compiled and run."""
+"""Counters and timed metrics: the core's, and any that a backend or a user adds."""
 
-__all__ = ["counter_names", "counter_value", "metrics_report", "reset"]
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+
+__all__ = ["counter_names", "counter_value", "increment", "metrics_report", "reset", "timed"]
+
+RECENT_SAMPLES = 1024
 
 
 class Counter:
@@ -12,7 +19,25 @@ class Counter:
         self.value = 0
 
 
+class _Timing:
+    """Totals over all samples, and the recent ones for percentiles."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.total = 0.0
+        self.recent: collections.deque[float] = collections.deque(maxlen=RECENT_SAMPLES)
+
+    def text(self) -> str:
+        ordered = sorted(self.recent)
+        shown = (f"{p}%={ordered[len(ordered) * p // 100] * 1e3:.3f}ms" for p in (10, 50, 90, 99))
+        return (
+            f"  TotalSamples: {self.count}\n  Accumulator: {self.total * 1e3:.3f}ms\n"
+            f"  Percentiles: {'; '.join(shown)}\n"
+        )
+
+
 _counters: dict[str, Counter] = {}
+_timings: dict[str, _Timing] = {}
 
 
 def counter(name: str) -> Counter:
@@ -20,8 +45,29 @@ def counter(name: str) -> Counter:
     return _counters.get(name) or _counters.setdefault(name, Counter())
 
 
+def increment(name: str, by: int = 1) -> None:
+    """Add to a counter, which is made on first use."""
+    counter(name).value += by
+
+
+@contextlib.contextmanager
+def timed(name: str) -> Iterator[None]:
+    """Add the time that a `with` block takes to a timed metric, which is made on first use."""
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds = time.perf_counter() - start
+        timing = _timings.get(name) or _Timing()
+        timing.count += 1
+        timing.total += seconds
+        timing.recent.append(seconds)
+        _timings[name] = timing
+
+
 def reset() -> None:
-    """Set every counter back to untouched. Caches are kept."""
+    """Set every counter and timed metric back to untouched. Caches are kept."""
+    _timings.clear()
     for each in list(_counters.values()):
         each.value = 0
 
@@ -38,5 +84,7 @@ def counter_value(name: str) -> int | None:
 
 
 def metrics_report() -> str:
-    """Every touched counter, as text."""
-    return "".join(f"Counter: {name}\n  Value: {counter_value(name)}\n" for name in counter_names())
+    """Every touched timed metric and counter, as text."""
+    timings = [f"Metric: {name}\n{each.text()}" for name, each in sorted(_timings.items())]
+    counters = [f"Counter: {name}\n  Value: {counter_value(name)}\n" for name in counter_names()]
+    return "".join(timings + counters)

@@ -1,6 +1,7 @@
 """Small changes to PyTorch that make it treat "lazy" as a full device. None affects another."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -54,3 +55,15 @@ def _list_lazy(function: str, module_names: list[str]) -> None:
 def register_device_module(module: ModuleType) -> None:
     """Make the module `torch.lazy`, where checkpointing and `fork_rng` look for it."""
     torch._register_device_module("lazy", module)
+
+
+def on_manual_seed(listener: Callable[[int], None]) -> None:
+    """`torch.manual_seed` and `torch.seed` reach a device outside core only through this."""
+    random: Any = torch.random
+    original = random._seed_custom_device
+
+    def seed_devices(seed: int) -> None:
+        original(seed)
+        listener(int(seed))
+
+    random._seed_custom_device = seed_devices

@@ -8,8 +8,6 @@ from torch_lazy._torch.dispatch import aten, kernel_for
 
 _C: Any = torch._C
 
-LAZY = torch.device("lazy", 0)
-
 _storage_at = _C._construct_storage_from_data_pointer
 # `as_strided` without the dispatcher, and without a check that the window is inside the storage.
 unchecked_view = _C._dynamo.guards._reinterpret_tensor
@@ -33,14 +31,18 @@ class _Seed(torch.Tensor):
         return NotImplemented
 
 
-class _Templates(dict[torch.dtype, torch.Tensor]):
-    """One empty lazy tensor per dtype. A view of a `_Seed` has its keys but not its class."""
+class _Templates(dict[tuple[torch.device, torch.dtype], torch.Tensor]):
+    """One empty lazy tensor per device and dtype.
 
-    def __missing__(self, dtype: torch.dtype) -> torch.Tensor:
+    A view of a `_Seed` has its keys but not its class.
+    """
+
+    def __missing__(self, key: tuple[torch.device, torch.dtype]) -> torch.Tensor:
+        device, dtype = key
         with _C.DisableTorchFunction():
-            seed = torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=LAZY)
+            seed = torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=device)
             template: torch.Tensor = _view(seed, (0,))
-        self[dtype] = template
+        self[key] = template
         return template
 
 
@@ -48,19 +50,19 @@ class _Templates(dict[torch.dtype, torch.Tensor]):
 _templates = (_Templates(), _Templates())
 
 
-def new_storage(nbytes: int) -> Any:
+def new_storage(nbytes: int, device: torch.device) -> Any:
     """A storage on the lazy device with no memory behind it."""
     global _next_address
     address = _next_address
     _next_address = address + (nbytes | 63) + 1
-    return _storage_at(address, LAZY, nbytes)
+    return _storage_at(address, device, nbytes)
 
 
 def new_tensor(
     storage: Any, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], offset: int
 ) -> torch.Tensor:
     """A lazy tensor that is a window on `storage`."""
-    tensor = _templates[_in_inference_mode()][dtype].data
+    tensor = _templates[_in_inference_mode()][storage.device, dtype].data
     set_window(tensor, storage, offset, shape, stride)
     return tensor
 
@@ -68,10 +70,10 @@ def new_tensor(
 def resized_storage(storage: Any, nbytes: int) -> Any:
     """The same lazy storage with another size; on torch 2.11, which cannot do that, a new one."""
     if not hasattr(storage, "_swap_data_ptr_"):
-        return new_storage(nbytes)
+        return new_storage(nbytes, storage.device)
     # A storage without an allocator cannot be resized, but it can swap with an empty one.
-    storage._swap_data_ptr_(new_storage(0))
-    storage._swap_data_ptr_(new_storage(nbytes))
+    storage._swap_data_ptr_(new_storage(0, storage.device))
+    storage._swap_data_ptr_(new_storage(nbytes, storage.device))
     return storage
 
 

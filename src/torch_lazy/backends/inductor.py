@@ -2,7 +2,6 @@
 
 import torch
 
-from torch_lazy._torch import inductor
 from torch_lazy._torch.dispatch import aten
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
 from torch_lazy.graph import Graph
@@ -18,13 +17,15 @@ _OPTIONS = {
 class InductorBackend(Backend):
     accepts_donations = True
 
-    def __init__(self) -> None:
+    def compile(self, graph: Graph) -> Executable:
+        # This takes seconds, which a program that compiles nothing should not pay.
+        from torch_lazy._torch import inductor
+
         if not inductor.has_cpp_compiler():
             raise BackendUnavailable(
                 "Inductor needs a C++ compiler and found none; install g++ or name one in CXX"
             )
 
-    def compile(self, graph: Graph) -> Executable:
         def make_inputs() -> list[torch.Tensor]:
             return [
                 torch.empty_strided(value.shape, stride, dtype=value.dtype)

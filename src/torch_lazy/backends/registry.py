@@ -1,25 +1,33 @@
 """Backends by name. Each is imported and built only when chosen."""
 
-import warnings
+import atexit
+import importlib
+import importlib.metadata
 from collections.abc import Callable
+from typing import Any
 
-from torch_lazy.backends.base import Backend, BackendUnavailable
-from torch_lazy.config import allow_backend, check_setting
+from torch_lazy.backends.base import Backend
+from torch_lazy.config import config, require_choice, set_check
 
-
-def _inductor() -> Backend:
-    from torch_lazy.backends.inductor import InductorBackend
-
-    return InductorBackend()
+ENTRY_POINT_GROUP = "torch_lazy.backends"
+INTERPRETER = "interpreter"
 
 
-_factories: dict[str, Callable[[], Backend]] = {"inductor": _inductor}
-_built: dict[str, Backend | None] = {"interpreter": None}
+def _built_in(module: str, name: str) -> Callable[[], Backend]:
+    return lambda: getattr(importlib.import_module(f"torch_lazy.backends.{module}"), name)()
+
+
+_factories: dict[str, Callable[[], Backend]] = {
+    "inductor": _built_in("inductor", "InductorBackend"),
+    "torchscript": _built_in("torchscript", "TorchScriptBackend"),
+    "xla": _built_in("xla", "XlaBackend"),
+}
+_built: dict[str, Backend | None] = {INTERPRETER: None}
 
 
 def register_backend(name: str, factory: Callable[[], Backend]) -> None:
     """Make `config.backend = name` compile with `factory()`, replacing any backend of that name."""
-    if not isinstance(name, str) or name in ("", "interpreter"):
+    if not isinstance(name, str) or name in ("", INTERPRETER):
         raise ValueError(f"{name!r} cannot be the name of a backend")
     if not callable(factory):
         raise TypeError(
@@ -28,16 +36,52 @@ def register_backend(name: str, factory: Callable[[], Backend]) -> None:
         )
     _factories[name] = factory
     _built.pop(name, None)
-    allow_backend(name)
 
 
-def backend_named(name: str) -> Backend | None:
-    """The backend of that name, or None if graphs are to be interpreted."""
+def backend_names() -> list[str]:
+    """Every name that `config.backend` takes, with those of installed plug-ins."""
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        _factories.setdefault(entry.name, _from_entry_point(entry))
+    return sorted({INTERPRETER, *_factories})
+
+
+def _from_entry_point(entry: importlib.metadata.EntryPoint) -> Callable[[], Backend]:
+    return lambda: entry.load()()
+
+
+def backend_named(name: Any) -> Backend | None:
+    """The backend of that name, or None for the interpreter."""
+    if not isinstance(name, str) or (name not in _built and name not in _factories):
+        require_choice("backend", name, backend_names())
     if name not in _built:
-        check_setting("backend", name)
-        try:
-            _built[name] = _factories[name]()
-        except BackendUnavailable as reason:
-            _built[name] = None
-            warnings.warn(f"torch_lazy will interpret every graph: {reason}", stacklevel=2)
+        _built[name] = _build(name)
     return _built[name]
+
+
+def current_backend() -> Backend | None:
+    return backend_named(config.backend)
+
+
+def _build(name: str) -> Backend:
+    try:
+        backend = _factories[name]()
+    except ModuleNotFoundError as error:
+        extra = "; install torch-lazy's extra for it: pip install 'torch-lazy[xla]'"
+        raise ModuleNotFoundError(
+            f"backend {name!r} needs {error.name}, which is not installed"
+            + (extra if name == "xla" else ""),
+            name=error.name,
+        ) from error
+    if not isinstance(backend, Backend):
+        raise TypeError(
+            f"the factory of backend {name!r} returned {backend!r}, not a torch_lazy.Backend"
+        )
+    atexit.register(backend.close)
+    return backend
+
+
+def _check_name(name: Any) -> None:
+    backend_named(name)
+
+
+set_check("backend", _check_name)

@@ -4,6 +4,7 @@ Imports `runtime`, `trace`, `_torch`, `metrics` and `config`.
 """
 
 from torch_lazy._torch import patches
+from torch_lazy.device import hooks
 from torch_lazy.device import (
     attention,
     draws,
@@ -24,6 +25,7 @@ def install() -> None:
         each.KERNELS
         for each in (attention, draws, optimizers, recurrent, storage, transfers, views)
     )
+    hooks.install()
     patches.use_foreach_optimizers()
     patches.allow_fused_optimizers()
     patches.register_device_module(module)

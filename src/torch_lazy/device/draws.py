@@ -22,7 +22,7 @@ def _fill_with_draw(op: Op) -> Kernel:
         with bare_kernels():
             # The stream that a kernel draws depends on the strides that it writes.
             drawn = op(Layout.of(target).empty(), *args, **kwargs)
-            return target.copy_(adopt(drawn))
+            return target.copy_(adopt(drawn, target.device))
 
     return kernel
 
@@ -41,7 +41,7 @@ KERNELS.update({
 def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -> torch.Tensor:
     with bare_kernels():
         drawn = torch.randperm(n, generator=generator, dtype=out.dtype, device=HARDWARE)
-        return out.resize_(n).copy_(adopt(drawn))
+        return out.resize_(n).copy_(adopt(drawn, out.device))
 
 
 @kernel_in(KERNELS, aten.native_dropout.default)
@@ -51,5 +51,5 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     with bare_kernels():
         mask = torch.empty_like(x, dtype=torch.bool, device=HARDWARE).bernoulli_(1 - p)
-        mask = adopt(mask)
+        mask = adopt(mask, x.device)
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

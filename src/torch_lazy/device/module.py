@@ -6,8 +6,9 @@ from typing import TypeAlias
 
 import torch
 
-from torch_lazy.runtime.executor import executor
-from torch_lazy.trace.recorder import check_ordinal
+from torch_lazy.backends import topology
+from torch_lazy.runtime import executor
+from torch_lazy.trace.tape import tape_for, tapes
 
 __all__ = [
     "current_device", "device", "device_count", "get_rng_state", "is_available", "manual_seed",
@@ -17,36 +18,37 @@ __all__ = [
 _Device: TypeAlias = torch.device | str | int | None
 
 
-def _check(device: _Device) -> None:
+def _check(device: _Device) -> torch.device | None:
+    """The lazy device that an argument names, or None if it names none."""
     if device is None or device == "":
-        return
+        return None
     named = torch.device("lazy", device) if isinstance(device, int) else torch.device(device)
     if named.type != "lazy":
         raise ValueError(f"expected a lazy device, such as 'lazy', but got {str(named)!r}")
-    check_ordinal(named)
+    return torch.device("lazy", topology.check_ordinal(named))
 
 
 def mark_step(device: _Device = "", wait: bool = False) -> None:
-    """Run what has been recorded, and end the step. Results never depend on where this is called.
+    """Run what has been recorded on a device, or on all, and end the step.
 
-    With `wait`, an op that failed on its data raises here instead of at the next read.
+    Results never depend on where this is called. With `wait` it returns only when the graph has
+    run, and an op that failed on its data raises here instead of at the next read.
     """
-    _check(device)
-    executor.mark_step(wait)
+    executor.current_executor().mark_step(_check(device), wait)
 
 
 def wait_device_ops(devices: Iterable[_Device] | None = None) -> None:
     """Wait for the graphs that have been cut, and raise if one failed. Does not cut."""
-    for each in [devices] if isinstance(devices, str) else devices or ():
-        _check(each)
-    executor.wait()
+    given = [devices] if isinstance(devices, (str, torch.device)) else devices or [None]
+    for device in map(_check, given):
+        executor.wait_for([tape_for(device)] if device else list(tapes.values()))
 
 
 def synchronize(device: _Device = None) -> None:
     """Run what has been recorded and wait for it, without ending the step."""
-    _check(device)
-    executor.cut()
-    executor.wait()
+    tape = tape_for(_check(device) or torch.device("lazy"))
+    executor.cut(tape)
+    executor.wait_for([tape])
 
 
 def is_available() -> bool:
@@ -54,19 +56,26 @@ def is_available() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    return len(topology.ordinals())
 
 
 def current_device() -> int:
-    return 0
+    """The ordinal that plain "lazy" stands for. The backend chooses it, once."""
+    return topology.default_device().ordinal
 
 
 def set_device(device: _Device) -> None:
-    _check(device)
+    """Accepts only the current device, which cannot change: name others in full, as "lazy:1"."""
+    named = _check(device)
+    if named is not None and named.index != current_device():
+        raise RuntimeError(
+            f"the default lazy device is lazy:{current_device()} and cannot change; "
+            f"pass '{named}' wherever a device is wanted"
+        )
 
 
 def device(device: _Device) -> contextlib.AbstractContextManager[None]:
-    """Make a lazy device the current one, within a `with` block."""
+    """What PyTorch enters round work on a lazy device. There is no state for it to switch."""
     _check(device)
     return contextlib.nullcontext()
 
@@ -85,6 +94,7 @@ def set_rng_state(new_state: torch.Tensor, device: _Device = "lazy") -> None:
 def manual_seed(seed: int) -> None:
     """Seed the CPU's generator, which the lazy device draws from."""
     torch.default_generator.manual_seed(seed)
+    executor.current_executor().set_seed(torch.initial_seed())
 
 
 manual_seed_all = manual_seed

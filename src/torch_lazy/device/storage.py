@@ -6,32 +6,32 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten
 from torch_lazy._torch.modes import bare_kernels
-from torch_lazy._torch.tensors import LAZY, set_window
+from torch_lazy._torch.tensors import set_window
 from torch_lazy.device.kernels import kernel_in
 from torch_lazy.trace.buffer import buffer_of, buffer_of_storage, window_on
 from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.tape import tape
+from torch_lazy.trace.tape import lock, tapes
 
 KERNELS: dict[str, Kernel] = {}
 
 
 def resize_buffer(storage: Any, nbytes: int, dtype: torch.dtype = torch.uint8) -> None:
     """Change the size of the buffer behind a storage, keeping the bytes that fit."""
-    with tape.lock, bare_kernels():
+    with lock, bare_kernels():
         buffer = buffer_of_storage(storage)
         whole = Layout.flat(nbytes, dtype)
-        fresh = torch.empty(whole.shape, dtype=whole.dtype, device=LAZY)
+        fresh = torch.empty(whole.shape, dtype=whole.dtype, device=storage.device)
         kept = Layout.flat(min(nbytes, buffer.layout.nbytes), dtype)
         if kept.numel:
             old = window_on(buffer.fitted(storage), kept, 0)
             window_on(fresh.untyped_storage(), kept, 0).copy_(old)
-        tape.exchange(buffer, buffer_of(fresh))
+        tapes[buffer.ordinal].exchange(buffer, buffer_of(fresh))
 
 
 def _place(
     tensor: torch.Tensor, storage: Any, offset: int, shape: Any, stride: Any
 ) -> torch.Tensor:
-    if storage.device.type != "lazy" or tensor.device.type != "lazy":
+    if storage.device != tensor.device:
         raise RuntimeError(
             f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage '
             f'on different device "{storage.device}"; the devices must match'
@@ -79,7 +79,7 @@ def _set_tensor(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 @kernel_in(KERNELS, aten.set_.default)
 def _set_nothing(tensor: torch.Tensor) -> torch.Tensor:
-    return _set_tensor(tensor, torch.empty(0, dtype=tensor.dtype, device=LAZY))
+    return _set_tensor(tensor, torch.empty(0, dtype=tensor.dtype, device=tensor.device))
 
 
 @kernel_in(KERNELS, aten._efficientzerotensor.default)

@@ -28,6 +28,7 @@ _checked_t = composite_kernel(aten.t.default)
 def _t(tensor: torch.Tensor) -> torch.Tensor:
     """The commonest view, five for each linear layer's step, at half the cost of `as_strided`."""
     shape = tensor.shape
-    if len(shape) != 2:
+    # A tensor made directly would be an inference tensor or not by the mode, not by its base.
+    if len(shape) != 2 or tensor.is_inference() is not torch.is_inference_mode_enabled():
         return _checked_t(tensor)
     return unchecked_view(tensor, (shape[1], shape[0]), tensor.stride()[::-1])

@@ -1,6 +1,6 @@
 """Values and the nodes that compute them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -56,3 +56,14 @@ def map_values(function: Callable[[Value], Any], tree: Any) -> Any:
     if isinstance(tree, (tuple, list)):
         return tuple(map_values(function, item) for item in tree)
     return tree
+
+
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+    """The nodes that `outputs` depend on, in their order."""
+    needed = set(outputs)
+    kept = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(values_in(node.results)):
+            kept.append(node)
+            needed.update(node.operands)
+    return kept[::-1]

@@ -57,12 +57,12 @@ class GraphCache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def entry_for(self, tape: Tape) -> Entry:
-        key = tuple(tape.code)
+    def entry_for(self, tape: Tape, executor_key: str) -> Entry:
+        key = (executor_key, tuple(tape.code))
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1
-            entry = Entry(Program(key), tape)
+            entry = Entry(Program(tape.code), tape)
             self._make_room(len(entry.program.instructions))
             self._entries[key] = entry
         else:

@@ -5,12 +5,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from torch_lazy.backends.base import Executable
-from torch_lazy.graph.text import type_text
-from torch_lazy.trace.buffer import Failure
-from torch_lazy.trace.layout import HARDWARE
+from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.transfer import upload
+from torch_lazy.runtime.residence import WrongResults, bring_home, check_type, evict
+from torch_lazy.trace.buffer import Failure, Resident
 from torch_lazy.trace.lowering.lower import Lowered
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.tape import DEAD, Tape
@@ -29,20 +27,30 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
 
 class Compiled:
     def __init__(
-        self, name: str, executable: Executable, lowered: Lowered, program: Program, tape: Tape
+        self,
+        name: str,
+        backend: Backend,
+        executable: Executable,
+        lowered: Lowered,
+        program: Program,
+        tape: Tape,
     ) -> None:
         self._name = name
+        self._backend = backend
+        self._owns_data = backend.owns_data
         self._executable = executable
+        self._device = lowered.graph.device
+        self._layouts = program.layouts
         self._input_slots = lowered.input_slots
         self._vectors = [(dtype, _picker(positions)) for dtype, positions in lowered.vectors]
-        self._outputs = [(slot, program.layouts[slot]) for slot in lowered.output_slots]
+        self._output_slots = lowered.output_slots
         self._output_count = len(lowered.graph.outputs)
         self._has_flag = lowered.has_flag
         self._borrowed = lowered.borrowed
         donations = lowered.graph.donations
         self._updated = [o for o, donor in donations.items() if donor not in lowered.borrowed]
         self._donates = bool(donations)
-        # A result that was dead in every tape so far, and so is not an output.
+        # The results that were dead in every tape so far, and so are not outputs.
         self._pick_omitted = _picker(sorted(set(program.changed) - set(lowered.output_slots)))
         self._changed = program.changed
 
@@ -63,49 +71,67 @@ class Compiled:
             return False
         return all(same_number(numbers[i], value) for i, value in self._special)
 
-    def run(self, tape: Tape) -> bool:
+    def run(self, tape: Tape, execute: Callable[[Executable, Sequence[Any]], Any]) -> bool:
         """Run and settle the tape. False if a check failed: the tape is then still pending."""
-        values = tape.values
-        inputs = [values[slot] for slot in self._input_slots]
-        for i in self._borrowed:
-            if tape.buffers[self._input_slots[i]]() is not None:
-                inputs[i] = inputs[i].clone()
-        for dtype, pick in self._vectors:
-            inputs.append(torch.tensor(pick(tape.numbers), dtype=dtype, device=HARDWARE))
-
+        inputs = self._inputs(tape)
         try:
-            returned = self._executable(*inputs)
-            results = self._checked(returned)
+            returned = execute(self._executable, inputs)
+            results = self._results(returned)
+            passed = not self._has_flag or bool(self._backend.download(returned[-1]))
         except Exception as error:
             if self._donates:
                 self._poison(tape, error)
             raise
-        if self._has_flag and not returned[-1]:
-            for i in self._updated:
-                values[self._outputs[i][0]] = results[i]
+        if self._owns_data:
+            tape.in_flight.update(results)
+        if not passed:
+            tape.values.update((self._output_slots[i], results[i]) for i in self._updated)
             return False
-        for (slot, _), result in zip(self._outputs, results, strict=True):
-            values[slot] = result
+        tape.values.update(zip(self._output_slots, results, strict=True))
         tape.settle()
         return True
 
-    def _checked(self, returned: Any) -> list[torch.Tensor]:
+    def _inputs(self, tape: Tape) -> list[Any]:
+        backend, values, device = self._backend, tape.values, self._device
+        evict(values, self._layouts, keep=backend)
+        inputs = [values[slot] for slot in self._input_slots]
+        # Donated because their buffers were dead when the graph was compiled, but alive this time.
+        spared = [i for i in self._borrowed if tape.buffers[self._input_slots[i]]() is not None]
+        for i in spared:
+            value, layout = inputs[i], self._layouts[self._input_slots[i]]
+            inputs[i] = bring_home(value, layout) if isinstance(value, Resident) else value.clone()
+        if self._owns_data:
+            for i, value in enumerate(inputs):
+                if value.__class__ is not Resident:
+                    value = Resident(self._name, backend, upload(backend, value, device))
+                    if i not in spared:
+                        values[self._input_slots[i]] = value
+                inputs[i] = value.data
+        for dtype, pick in self._vectors:
+            inputs.append(backend.upload_scalars(pick(tape.numbers), dtype, device))
+        return inputs
+
+    def _results(self, returned: Any) -> list[Any]:
+        """What the buffers are to hold, once the backend's results have been checked."""
+        name, backend = self._name, self._backend
         if not isinstance(returned, (tuple, list)) or len(returned) != self._output_count:
             got = len(returned) if isinstance(returned, (tuple, list)) else type(returned).__name__
             raise WrongResults(
-                f"backend {self._name!r} must return a sequence of {self._output_count} results "
-                f"for this graph, but returned {got}"
+                f"backend {name!r} must return a sequence of {self._output_count} results for "
+                f"this graph, but returned {got}"
             )
-        results: list[torch.Tensor] = []
-        for (_, layout), result in zip(self._outputs, returned, strict=False):
-            is_tensor = isinstance(result, torch.Tensor)
-            if not is_tensor or result.dtype is not layout.dtype or result.shape != layout.shape:
-                got = type_text(result) if is_tensor else type(result).__name__
+        results: list[Any] = []
+        for slot, data in zip(self._output_slots, returned, strict=False):
+            layout, found = self._layouts[slot], backend.type_of(data)
+            if found is not None:
+                check_type(name, len(results), found, layout)
+            elif not self._owns_data:
                 raise WrongResults(
-                    f"backend {self._name!r} returned {got} for output {len(results)}, "
-                    f"which is {type_text(layout)}"
+                    f"backend {name!r} returned a {type(data).__name__}, not a tensor"
                 )
-            results.append(layout.conform(result))
+            results.append(
+                Resident(name, backend, data) if self._owns_data else layout.conform(data)
+            )
         return results
 
     def _poison(self, tape: Tape, error: Exception) -> None:
@@ -113,10 +139,6 @@ class Compiled:
         failure = Failure(RuntimeError, f"backend {self._name!r} failed in mid-run: {error}")
         tape.values.update(dict.fromkeys(self._changed, failure))
         tape.settle()
-
-
-class WrongResults(RuntimeError):
-    """A backend broke its contract."""
 
 
 def _is_special(number: Any) -> bool:

@@ -1,142 +1,174 @@
-"""Cutting the tape: look its graph up, then interpret it or run it compiled."""
+"""The executor: the points at which a vendor can change how graphs are cut and run."""
 
-import atexit
-import warnings
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from torch_lazy import metrics
-from torch_lazy._torch.modes import bare_kernels, no_user_modes
-from torch_lazy.backends.base import Backend
-from torch_lazy.backends.registry import backend_named
-from torch_lazy.config import config
-from torch_lazy.runtime.cache import Entry, GraphCache
-from torch_lazy.runtime.compiled import Compiled
-from torch_lazy.runtime.interpreter import interpret
-from torch_lazy.runtime.interrupts import HeldInterrupt
-from torch_lazy.trace.buffer import Buffer, Failure
-from torch_lazy.trace.lowering.lower import lower
-from torch_lazy.trace.tape import tape
-
-MAX_COMPILES_PER_GRAPH = 8
+from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.graph import Graph
+from torch_lazy.runtime import cutting
+from torch_lazy.runtime.postpone import postponing
+from torch_lazy.runtime.residence import fetch
+from torch_lazy.trace import shells
+from torch_lazy.trace.buffer import Buffer, Failure, Resident, buffer_of
+from torch_lazy.trace.tape import Tape, lock, tape_for, tapes
 
 _steps = metrics.counter("MarkStep")
-_compiles = metrics.counter("BackendCompile")
-_interpreted_runs = metrics.counter("ExecuteInterpreted")
-_compiled_runs = metrics.counter("ExecuteCompiled")
+_ids = itertools.count(1)
 
 
-class Executor:
-    def __init__(self) -> None:
-        self.cache = GraphCache()
-        self._unraised: Failure | None = None
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """A lazy tensor's memory, which its views share, as it was made."""
 
-    def mark_step(self, wait: bool) -> None:
-        with tape.lock:
-            _steps.value += 1
-            self.cut()
-            if wait:
-                self.wait()
+    id: int
+    device: torch.device
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
-    def wait(self) -> None:
-        """Raise, once, the first error of the graphs that have run. Runs end within their cut."""
-        with tape.lock:
-            failure, self._unraised = self._unraised, None
-        if failure is not None:
-            raise failure.error()
-
-    def read(self, buffer: Buffer) -> torch.Tensor:
-        """The buffer's data, up to date. Call with the lock held, and hold it while using that."""
-        if buffer.data is None:
-            self.cut()
-        self.wait()
-        if isinstance(buffer.data, Failure):
-            raise buffer.data.error()
-        assert buffer.data is not None
-        return buffer.data
-
-    def cut(self) -> None:
-        """Run everything pending."""
-        with tape.lock:
-            # It repeats only if an interrupt's handler returns instead of raising.
-            while tape.code:
-                tape.release_shells()
-                entry = self.cache.entry_for(tape)
-                try:
-                    if self._run_compiled(entry):
-                        continue
-                except Exception as error:
-                    entry.compiled, entry.compiles_left = None, 0
-                    self._interpret(entry)
-                    if config.compile == "blocking":
-                        raise
-                    warnings.warn(
-                        f"backend {config.backend!r} failed on a graph, which will be interpreted: "
-                        f"{type(error).__name__}: {error}",
-                        stacklevel=2,
-                    )
-                else:
-                    self._interpret(entry)
-
-    def _run_compiled(self, entry: Entry) -> bool:
-        compiled = self._compiled_form(entry)
-        if compiled is None:
-            return False
-        with HeldInterrupt(), bare_kernels():
-            _compiled_runs.value += 1
-            return compiled.run(tape)
-
-    def _interpret(self, entry: Entry) -> None:
-        if tape.code:
-            with HeldInterrupt() as interrupt, bare_kernels():
-                _interpreted_runs.value += 1
-                failure = interpret(entry.program, tape, interrupt)
-                self._unraised = self._unraised or failure
-
-    def _compiled_form(self, entry: Entry) -> Compiled | None:
-        """The compiled form for the present tape, compiling one if that is due."""
-        blocking = config.compile == "blocking"
-        if config.backend == "interpreter":
-            return None
-        if entry.sightings == 1 and not blocking:
-            entry.observe(tape)
-            return None
-        backend = backend_named(config.backend)
-        if backend is None or tape.done or tape.has_poisoned_input():
-            return None
-        if entry.program.default_dtypes != {torch.get_default_dtype()}:
-            return None
-        if entry.backend is not backend:
-            entry.backend, entry.compiled = backend, None
-            entry.compiles_left = MAX_COMPILES_PER_GRAPH
-        if entry.compiled is not None and entry.compiled.fits(tape):
-            return entry.compiled
-        worthwhile = entry.observe(tape) or entry.compiled is None
-        if blocking or (worthwhile and entry.compiles_left > 0):
-            entry.compiled = self._compile(entry, backend)
-            entry.compiles_left -= 1
-            return entry.compiled
-        return None
-
-    def _compile(self, entry: Entry, backend: Backend) -> Compiled:
-        with no_user_modes():
-            lowered = lower(
-                entry.program,
-                tape.numbers,
-                entry.varying,
-                entry.outputs,
-                entry.dead_inputs,
-                backend.accepts_donations,
-            )
-            _compiles.value += 1
-            executable = backend.compile(lowered.graph)
-        return Compiled(config.backend, executable, lowered, entry.program, tape)
-
-    def _report_at_exit(self) -> None:
-        if self._unraised is not None:
-            message = f"an op failed, and nothing was read afterwards: {self._unraised.message}"
-            warnings.warn(message, stacklevel=1)
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorInfo":
+        if tensor.device.type != "lazy":
+            raise ValueError(f"this is not a lazy tensor: it is on {tensor.device}")
+        return _info(buffer_of(tensor))
 
 
-executor = Executor()
-atexit.register(executor._report_at_exit)
+def _info(buffer: Buffer) -> TensorInfo:
+    if buffer.info is None:
+        buffer.info = TensorInfo(
+            next(_ids), buffer.device, buffer.layout.dtype, buffer.layout.shape
+        )
+    return buffer.info
+
+
+class GraphExecutor:
+    """Subclass this, override what you need, and pass an instance to `register_executor`.
+
+    It holds no state, so a subclass need not call `__init__`, and caches outlast a change of
+    executor. A method that is not overridden costs nothing per op.
+    """
+
+    def register_tensor(self, info: TensorInfo) -> None:
+        """Called for each new tensor that is not a view. Override it to account for memory."""
+
+    def unregister_tensor(self, info: TensorInfo) -> None:
+        """Called once that tensor and its views are gone, by the next cut at the latest.
+
+        Override it to release what `register_tensor` set aside. It may run on any thread.
+        """
+
+    def should_sync_tensor(self, info: TensorInfo) -> bool:
+        """Whether a live new result is stored when a step ends. If not, it stays pending.
+
+        Override it to leave out results that are large and seldom read. A read still gives the
+        right value, for which the result's ops stay recorded, on copies of their inputs.
+        """
+        return True
+
+    def sync_live_tensors(self, device: torch.device) -> None:
+        """Run what is pending on one device, at the end of a step.
+
+        Override it to act round each step's graph, or to let several steps form one graph.
+        """
+        tape = tape_for(device)
+        with lock:
+            if not _overrides(self, "should_sync_tensor"):
+                cutting.cut(tape, self)
+                return
+            with postponing(tape, lambda buffer: self.should_sync_tensor(_info(buffer))):
+                cutting.cut(tape, self)
+
+    def mark_step(self, device: torch.device | None = None, wait: bool = False) -> None:
+        """End the step on one device, or on all. Override it for work that is due once a step."""
+        _steps.value += 1
+        chosen = [tape_for(device)] if device is not None else list(tapes.values())
+        for tape in chosen:
+            self.sync_live_tensors(tape.device)
+        if wait:
+            wait_for(chosen)
+
+    def set_seed(self, seed: int) -> None:
+        """Called by `torch.manual_seed`; each backend gets the seed before its next run.
+
+        Override it to derive the backend's seed, for instance from the process's rank.
+        """
+        cutting.offer_seed(seed)
+
+    def graph_key(self, device: torch.device) -> str:
+        """Text that is added to the key of the graph being cut, in memory and on disk.
+
+        Override it if your `compile` depends on a setting, so that each value compiles anew.
+        """
+        return ""
+
+    def compile(self, graph: Graph, backend: Backend) -> Executable:
+        """Compile a graph that no cache holds. Override it to rewrite, log or dump graphs."""
+        return backend.compile(graph)
+
+    def execute(self, executable: Executable, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Run a compiled graph. Override it to profile runs, or to place them on a stream."""
+        return executable(*inputs)
+
+
+_current = GraphExecutor()
+
+
+def register_executor(executor: GraphExecutor) -> GraphExecutor:
+    """Use `executor` from now on. Gives the one that it replaces."""
+    global _current
+    if not isinstance(executor, GraphExecutor):
+        raise TypeError(f"expected an instance of a torch_lazy.GraphExecutor, got {executor!r}")
+
+    def register(buffer: Buffer) -> None:
+        info = _info(buffer)
+        executor.register_tensor(info)
+        weakref.finalize(buffer, executor.unregister_tensor, info).atexit = False
+
+    watches = _overrides(executor, "register_tensor") or _overrides(executor, "unregister_tensor")
+    with lock:
+        previous, _current = _current, executor
+        for tape in tapes.values():
+            tape.release_shells()
+        Buffer.watcher = register if watches else None
+        shells.forget()
+    return previous
+
+
+def current_executor() -> GraphExecutor:
+    return _current
+
+
+def _overrides(executor: GraphExecutor, name: str) -> bool:
+    return getattr(type(executor), name) is not getattr(GraphExecutor, name)
+
+
+def cut(tape: Tape) -> None:
+    cutting.cut(tape, _current)
+
+
+def wait_for(chosen: Sequence[Tape]) -> None:
+    """Wait for the graphs that have been cut on these tapes, and raise if one failed."""
+    with lock:
+        for tape in chosen:
+            while tape.in_flight:
+                resident = tape.in_flight.pop()
+                resident.backend.wait(resident.data)
+            cutting.raise_failure(tape)
+
+
+def read(buffer: Buffer) -> torch.Tensor:
+    """The buffer's data on the host, up to date. Hold the lock while calling and while using it."""
+    tape = tapes[buffer.ordinal]
+    if buffer.data is None:
+        cut(tape)
+    cutting.raise_failure(tape)
+    data = buffer.data
+    if isinstance(data, Failure):
+        raise data.error()
+    assert data is not None
+    return fetch(data, buffer.layout) if isinstance(data, Resident) else data

@@ -8,12 +8,15 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels
 from torch_lazy._torch.tensors import set_window, storage_identity
-from torch_lazy.runtime.executor import executor
+from torch_lazy.runtime import executor
 from torch_lazy.runtime.interrupts import HeldInterrupt
-from torch_lazy.trace.buffer import adopt, buffer_of, is_lazy, window_on
+from torch_lazy.runtime.residence import bring_home
+from torch_lazy.trace import op_tables
+from torch_lazy.trace.buffer import Resident, adopt, buffer_of, is_lazy, window_on
 from torch_lazy.trace.layout import HARDWARE, Layout
 from torch_lazy.trace.operator import Operator
-from torch_lazy.trace.tape import tape
+from torch_lazy.trace.placement import device_of
+from torch_lazy.trace.tape import lock, tapes
 
 
 def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,6 +28,9 @@ def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
 def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
     """Cut if need be, and run the op on its real data."""
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    device = device_of(operator, arguments)
+    # Some ops write without saying so.
+    writes = bool(operator.written) or operator.family in op_tables.NEVER_RECORDED
 
     def lower(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -34,8 +40,11 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         if not is_lazy(value):
             return value
         # Pending readers go first, since the op may write.
-        if buffer_of(value).slot >= 0:
-            executor.cut()
+        buffer = buffer_of(value)
+        if buffer.slot >= 0:
+            executor.cut(tapes[buffer.ordinal])
+        if writes and isinstance(buffer.data, Resident):
+            buffer.data = bring_home(buffer.data, buffer.layout)
         pairs.append((value, hardware_view(value)))
         return pairs[-1][1]
 
@@ -53,9 +62,9 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
                     lazy.untyped_storage(), Layout.of(value), int(value.storage_offset())
                 )
         # A custom op may keep the tensor that it returns.
-        return adopt(value if operator.op.namespace == "aten" else value.clone())
+        return adopt(value if operator.op.namespace == "aten" else value.clone(), device)
 
-    with tape.lock, bare_kernels():
+    with lock, bare_kernels():
         lowered = [
             torch.tensor(value, dtype=dtype, device=HARDWARE)
             if (dtype := operator.tensor_dtype_for(parameter, value, arguments))

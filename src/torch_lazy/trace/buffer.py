@@ -1,11 +1,14 @@
 """The state behind a lazy storage. Every tensor on that storage is a window on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from torch_lazy._torch.tensors import new_storage, new_tensor, resized_storage, set_lazy_bits
+from torch_lazy.backends import topology
+from torch_lazy.backends.base import Backend
 from torch_lazy.trace.layout import Layout
 
 
@@ -20,27 +23,52 @@ class Failure:
         return self.kind(self.message)
 
 
+class Resident:
+    """Data that a backend holds, in a form of its own."""
+
+    __slots__ = ("__weakref__", "backend", "data", "name")
+
+    def __init__(self, name: str, backend: Backend, data: Any) -> None:
+        self.name = name
+        self.backend = backend
+        self.data = data
+
+
 class Buffer:
     """Lives as an attribute of its storage, so it is alive exactly as long as some tensor is.
 
-    | State    | `slot` | `data`    |
-    | settled  | -1     | a tensor  |
-    | read     | >= 0   | a tensor  | pending ops read it, none writes it
-    | pending  | >= 0   | None      | pending ops make or write it
-    | poisoned | any    | a Failure |
+    | State    | `slot` | `data`                 |
+    | settled  | -1     | a tensor or a Resident |
+    | read     | >= 0   | a tensor or a Resident | pending ops read it, none writes it
+    | pending  | >= 0   | None                   | pending ops make or write it
+    | poisoned | any    | a Failure              |
     """
 
-    __slots__ = ("__weakref__", "data", "layout", "slot")
+    __slots__ = ("__weakref__", "data", "device", "info", "layout", "ordinal", "slot")
 
-    def __init__(self, layout: Layout, data: torch.Tensor | Failure | None = None) -> None:
+    watcher: ClassVar[Callable[["Buffer"], None] | None] = None
+    """Told of each new buffer, if an executor wants that."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        device: torch.device,
+        data: torch.Tensor | Resident | Failure | None = None,
+    ) -> None:
         self.layout = layout
-        """Plain, and covers the storage. `data` has exactly this layout, and no other owner."""
+        """Plain, and covers the storage. A tensor in `data` has this layout and no other owner."""
+        self.device = device
+        self.ordinal = device.index
         self.data = data
         self.slot = -1
         """Its place on the tape."""
+        self.info: Any = None
+        """What an executor knows it by."""
+        if Buffer.watcher is not None:
+            Buffer.watcher(self)
 
     def new_storage(self) -> Any:
-        storage = new_storage(self.layout.nbytes)
+        storage = new_storage(self.layout.nbytes, self.device)
         storage.lazy_buffer = self
         return storage
 
@@ -54,9 +82,7 @@ class Buffer:
     def new_tensor(self) -> torch.Tensor:
         """The first tensor on this buffer."""
         layout = self.layout
-        storage = new_storage(layout.nbytes)
-        storage.lazy_buffer = self
-        return new_tensor(storage, layout.dtype, layout.shape, layout.stride, 0)
+        return new_tensor(self.new_storage(), layout.dtype, layout.shape, layout.stride, 0)
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:
@@ -78,23 +104,24 @@ def is_lazy(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "lazy"
 
 
-def adopt(data: torch.Tensor) -> torch.Tensor:
+def adopt(data: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A lazy tensor that takes over a hardware tensor, which nobody else may use afterwards."""
     if data.layout is not torch.strided or data.is_quantized or data.is_nested:
         raise NotImplementedError(
             "the lazy device holds only dense tensors; keep sparse, nested and quantized ones on "
             "the CPU, or convert them with to_dense(), to_padded_tensor() or dequantize()"
         )
+    device = topology.claim(device)
     layout, offset, nbytes = (
         Layout.of(data),
         int(data.storage_offset()),
         data.untyped_storage().nbytes(),
     )
     if layout.plain and not offset and layout.nbytes == nbytes:
-        return Buffer(layout, data).new_tensor()
+        return Buffer(layout, device, data).new_tensor()
     flat = Layout.flat(nbytes, data.dtype)
     whole = set_lazy_bits(flat.window(data, 0), False, False)
-    return window_on(Buffer(flat, whole).new_storage(), layout, offset)
+    return window_on(Buffer(flat, device, whole).new_storage(), layout, offset)
 
 
 def window_on(storage: Any, layout: Layout, offset: int) -> torch.Tensor:

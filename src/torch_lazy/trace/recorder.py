@@ -20,15 +20,15 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, op_named
 from torch_lazy._torch.modes import bare_kernels
-from torch_lazy._torch.tensors import LAZY
-from torch_lazy.trace import op_tables, shapes
-from torch_lazy.trace.buffer import Buffer, adopt, buffer_of, is_lazy
+from torch_lazy.trace import shapes
+from torch_lazy.trace.buffer import Buffer
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.operator import Kind, Operator, operator_for
 from torch_lazy.trace.overlap import writes_overlap
+from torch_lazy.trace.placement import device_of, on_lazy_device
 from torch_lazy.trace.shells import Shell, take
 from torch_lazy.trace.signature import Signature
-from torch_lazy.trace.tape import tape
+from torch_lazy.trace.tape import Tape, lock, tapes
 
 RunNow: TypeAlias = Callable[[Operator, Sequence[Any]], Any]
 
@@ -53,9 +53,12 @@ class Recorder:
         signature = self.signatures.get(key)
         if signature is None:
             return self._record_new(key, arguments, buffers, numbers)
+        tape = tapes[signature.ordinal]
+        if len(tape.code) > tape.limit:
+            Tape.when_full(tape)
         if signature.result is None:
             return self._record_general(signature, arguments, buffers, numbers)
-        shell = take(signature.result)
+        shell = take(signature.ordinal, signature.result)
         tensor = shell.tensor.data
         tape.append(signature, buffers, numbers, (shell,))
         return tensor
@@ -64,13 +67,15 @@ class Recorder:
         self, key: Any, arguments: Sequence[Any], buffers: Sequence[Any], numbers: Sequence[Any]
     ) -> Any:
         operator = self.operator
+        device = device_of(operator, arguments)
         uploaded = on_lazy_device(operator, arguments)
         if uploaded is not arguments:
             return self._call_again(uploaded)
         signature = shapes.infer(operator, arguments, numbers) if operator.recordable else None
         if signature is None:
             return self.run_now(operator, arguments)
-        with tape.lock:
+        signature.ordinal = device.index
+        with lock:
             if len(self.signatures) >= SIGNATURES_PER_OP:
                 del self.signatures[next(iter(self.signatures))]
             self.signatures.setdefault(key, signature)
@@ -94,8 +99,9 @@ class Recorder:
             if buffers.count(buffers[i]) > 1 and writes_overlap(signature, buffers, numbers):
                 return self.run_now(self.operator, arguments)
         results: list[Shell] = []
-        returned = _build(signature.returns, arguments, results)
-        with tape.lock:
+        returned = _build(signature.returns, arguments, signature.ordinal, results)
+        tape = tapes[signature.ordinal]
+        with lock:
             for i in signature.written:
                 tape.mark_written(buffers[i])
             tape.append(signature, buffers, numbers, results)
@@ -106,52 +112,13 @@ class Recorder:
         return self.kernel(*args, **kwargs)
 
 
-def _build(returns: Any, arguments: Sequence[Any], results: list[Shell]) -> Any:
+def _build(returns: Any, arguments: Sequence[Any], ordinal: int, results: list[Shell]) -> Any:
     if isinstance(returns, int):
         return arguments[returns]
     if isinstance(returns, Layout):
-        results.append(take(returns))
+        results.append(take(ordinal, returns))
         return results[-1].tensor.data
-    return returns and tuple(_build(each, arguments, results) for each in returns)
-
-
-def on_lazy_device(operator: Operator, arguments: Sequence[Any]) -> Sequence[Any]:
-    """The arguments, with the CPU tensors that may stand beside lazy ones uploaded.
-
-    Gives `arguments` itself if there are none, and raises for any other mix of devices.
-    """
-    host_arguments = op_tables.HOST_ARGUMENTS.get(operator.family, ())
-    uploads = 0
-
-    def move(value: Any, name: str, written: bool) -> Any:
-        nonlocal uploads
-        if isinstance(value, list):
-            return [move(item, name, written) for item in value]
-        if isinstance(value, torch.device) and value.type == "lazy":
-            check_ordinal(value)
-        if not isinstance(value, torch.Tensor):
-            return value
-        if is_lazy(value):
-            buffer_of(value)
-            return value
-        if written or not value.is_cpu or (value.dim() and name not in host_arguments):
-            raise RuntimeError(
-                f"Expected all tensors to be on the same device, but found at least two devices, "
-                f"{LAZY} and {value.device}! Argument '{name}' of aten::{operator.name} is not a "
-                f"lazy tensor; move it with .to('lazy')"
-            )
-        uploads += 1
-        with bare_kernels():
-            return adopt(value.clone())
-
-    pairs = zip(operator.parameters, arguments, strict=True)
-    moved = [move(value, each.name, each.written) for each, value in pairs]
-    return moved if uploads else arguments
-
-
-def check_ordinal(device: torch.device) -> None:
-    if device.index:
-        raise RuntimeError(f"there is no device {device}; the only lazy device is {LAZY}")
+    return returns and tuple(_build(each, arguments, ordinal, results) for each in returns)
 
 
 def _describe(value: Any) -> tuple[Any, Buffer | None, Any]:
@@ -162,7 +129,11 @@ def _describe(value: Any) -> tuple[Any, Buffer | None, Any]:
         buffer = value.untyped_storage().lazy_buffer
     except (AttributeError, NotImplementedError):
         return _FOREIGN
-    return (value.dtype, value.shape, value.stride()), buffer, value.storage_offset()
+    return (
+        (value.dtype, value.shape, value.stride(), buffer.ordinal),
+        buffer,
+        value.storage_offset(),
+    )
 
 
 def _describe_with_bits(value: Any) -> tuple[Any, Buffer | None, Any]:
@@ -221,7 +192,7 @@ def _first_call(*args: Any, **kwargs: Any) -> Any:
 def _generate(namespace: dict[str, Any]) -> Kernel:
     """Give the registered function its real body, so that no wrapper stays in between."""
     kernel: Any = namespace["kernel"]
-    with tape.lock:
+    with lock:
         if kernel.__code__ is not _first_call.__code__:
             return kernel
         operator = operator_for(op_named(namespace["name"]))

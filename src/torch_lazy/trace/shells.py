@@ -16,8 +16,8 @@ from torch_lazy.trace.layout import Layout
 
 MAX_SHELLS = 100_000
 
-# Inference tensors have other dispatch keys, so that mode has its own shells.
-_free: tuple[dict[Layout, list["Shell"]], ...] = (
+# By device and layout. Inference tensors have other dispatch keys, so that mode has its own.
+_free: tuple[dict[tuple[int, Layout], list["Shell"]], ...] = (
     collections.defaultdict(list),
     collections.defaultdict(list),
 )
@@ -28,27 +28,36 @@ _made = 0
 class Shell:
     __slots__ = ("buffer", "home", "identity", "storage", "tensor")
 
-    def __init__(self, layout: Layout, home: list["Shell"]) -> None:
+    def __init__(self, layout: Layout, device: torch.device, home: list["Shell"] | None) -> None:
         self.home = home
-        """The free list that it returns to."""
-        self.buffer = Buffer(layout)
+        """The free list that it returns to, if it is to be reused."""
+        self.buffer = Buffer(layout, device)
         self.tensor = self.buffer.new_tensor()
         self.storage = self.tensor.untyped_storage()
         self.identity = storage_identity(self.tensor)
 
 
-def take(layout: Layout) -> Shell:
+def take(ordinal: int, layout: Layout) -> Shell:
     """A shell for a new result, which is `shell.tensor.data`."""
     global _made
-    home = _free[_in_inference_mode()][layout]
+    home = _free[_in_inference_mode()][ordinal, layout]
     if home:
         return home.pop()
     _made += 1
     if _made > MAX_SHELLS:
-        _made = 0
-        for homes in _free:
-            homes.clear()
-    return Shell(layout, home)
+        forget()
+    # A watcher must hear of every result, so nothing is reused while there is one.
+    return Shell(layout, torch.device("lazy", ordinal), None if Buffer.watcher else home)
+
+
+def forget() -> None:
+    """Drop the free shells."""
+    global _made
+    _made = 0
+    for homes in _free:
+        for home in list(homes.values()):
+            home.clear()
+        homes.clear()
 
 
 def in_use(shells: list[Shell]) -> list[Shell]:
@@ -63,7 +72,7 @@ def in_use(shells: list[Shell]) -> list[Shell]:
 
 
 def _holds_of_a_new_shell() -> tuple[int, int]:
-    shell = Shell(Layout.flat(1), [])
+    shell = Shell(Layout.flat(1), torch.device("lazy", 0), None)
     return storage_use_count(shell.identity), sys.getrefcount(shell.storage)
 
 

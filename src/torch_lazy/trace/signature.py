@@ -24,8 +24,8 @@ class Signature:
     """Made once per distinct call, and hashed by identity: the graph's key is made of these."""
 
     __slots__ = (
-        "arguments", "can_fail", "counter", "default_dtype", "operands", "operator", "places",
-        "resized", "result", "results", "returns", "written",
+        "arguments", "can_fail", "counter", "default_dtype", "operands", "operator", "ordinal",
+        "places", "resized", "result", "results", "returns", "written",
     )  # fmt: skip
 
     def __init__(self, operator: Operator, arguments: Sequence[Any]) -> None:
@@ -49,6 +49,8 @@ class Signature:
         self.resized: dict[int, Layout] = {}
         """By argument position: the layout that an `out=` tensor must be given first."""
         self.can_fail = False
+        self.ordinal = 0
+        """Of the device that the call is on."""
         self._describe(arguments)
 
     def _describe(self, arguments: Sequence[Any]) -> None:

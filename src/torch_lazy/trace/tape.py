@@ -1,16 +1,17 @@
-"""The ops recorded since the last cut."""
+"""The ops recorded since the last cut, on each device."""
 
 import os
 import sys
 import threading
-from collections.abc import Iterable, Sequence
-from typing import Any
-from weakref import ref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+from weakref import WeakSet, ref
 
 import torch
 
+from torch_lazy.backends import topology
 from torch_lazy.trace import shells
-from torch_lazy.trace.buffer import Buffer, Failure
+from torch_lazy.trace.buffer import Buffer, Failure, Resident
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.signature import Signature
 
@@ -18,19 +19,37 @@ _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
 
-DEAD = ref(Buffer(Layout.flat(0)))
+MAX_CODE_LENGTH = 300_000
+"""About 100,000 ops: a program that never reads must not fill the memory with its tape."""
+
+DEAD = ref(Buffer(Layout.flat(0), torch.device("lazy", 0)))
+
+lock = threading.RLock()
+"""Guards every tape, and every buffer's data."""
 
 
 class Tape:
     """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
 
-    __slots__ = ("buffers", "code", "done", "lock", "numbers", "shells", "sites", "values")
+    __slots__ = (
+        "buffers", "code", "device", "done", "in_flight", "limit", "numbers", "shells", "sites",
+        "unraised", "values",
+    )  # fmt: skip
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
+    when_full: ClassVar[Callable[["Tape"], None]]
+    """Cuts a tape that has reached its `limit`. The device supplies it."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.device = torch.device("lazy", ordinal)
+        self.unraised: Failure | None = None
+        """The first failure since the last read or wait."""
+        self.in_flight: WeakSet[Resident] = WeakSet()
+        """Results in a backend that nobody has waited for."""
         self.clear()
 
     def clear(self) -> None:
+        self.limit = MAX_CODE_LENGTH
+        """Once `code` is longer than this, the next op cuts first."""
         self.code: list[Any] = []
         """For an input, its layout. For an op, its signature, then the slot of each tensor operand.
 
@@ -59,7 +78,7 @@ class Tape:
         numbers: Iterable[Any],
         results: Sequence[shells.Shell],
     ) -> None:
-        with self.lock:
+        with lock:
             entry: list[Any] = [signature]
             for buffer in operands:
                 if buffer is not None:
@@ -88,7 +107,7 @@ class Tape:
 
     def exchange(self, a: Buffer, b: Buffer) -> None:
         """Exchange the contents of two buffers, pending or not."""
-        with self.lock:
+        with lock:
             self.release_shells()
             to_a, to_b = ref(a), ref(b)
             if a.slot >= 0:
@@ -108,14 +127,13 @@ class Tape:
 
     def release_shells(self) -> None:
         """Make `buffers` tell which results are alive, and free the others' shells."""
-        given_away: list[shells.Shell] = []
         for shell in shells.in_use(self.shells):
             self.buffers[shell.buffer.slot] = ref(shell.buffer)
-            shell.home = given_away
+            shell.home = None
         held, self.shells = self.shells, []
         for shell in held:
-            shell.home.append(shell)
-        given_away.clear()
+            if shell.home is not None:
+                shell.home.append(shell)
 
     def has_poisoned_input(self) -> bool:
         return Failure in map(type, self.values.values())
@@ -139,10 +157,18 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-tape = Tape()
+class _Tapes(dict[int, Tape]):
+    def __missing__(self, ordinal: int) -> Tape:
+        return self.setdefault(ordinal, Tape(ordinal))
+
+
+tapes = _Tapes()
+"""By ordinal."""
+
+
+def tape_for(device: torch.device) -> Tape:
+    return tapes[topology.check_ordinal(device)]
+
+
 # A child must not inherit the lock from a thread that it does not have.
-os.register_at_fork(
-    before=tape.lock.acquire,
-    after_in_parent=tape.lock.release,
-    after_in_child=tape.lock.release,
-)
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)

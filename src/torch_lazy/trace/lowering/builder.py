@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import Op, aten
-from torch_lazy.graph.node import Node, Value, map_values, values_in
+from torch_lazy.graph.node import Node, Value, map_values, needed_nodes, values_in
 from torch_lazy.graph.types import fake_results
 from torch_lazy.trace.layout import HARDWARE
 
@@ -117,13 +117,8 @@ class Builder:
 
     def needed_for(self, outputs: Sequence[Value]) -> tuple[list[Node], set[Value]]:
         """The nodes that `outputs` depend on, and the values that those read."""
-        needed = set(outputs)
-        kept = []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(values_in(node.results)):
-                kept.append(node)
-                needed.update(node.operands)
-        return kept[::-1], needed
+        nodes = needed_nodes(self.nodes, outputs)
+        return nodes, {*outputs, *(value for node in nodes for value in node.operands)}
 
 
 def _frozen(tree: Any) -> Any:

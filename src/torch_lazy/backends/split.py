@@ -1,0 +1,124 @@
+"""Running a graph in stages: the backend's nodes compiled, and the rest with PyTorch."""
+
+import collections
+import dataclasses
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_lazy import metrics
+from torch_lazy._torch.dispatch import schema_of
+from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.transfer import download, upload
+from torch_lazy.graph import Graph, Node, Value
+from torch_lazy.graph.node import values_in
+
+
+def split(graph: Graph, backend: Backend) -> list[tuple[Graph, bool]]:
+    """The fewest stages that can run in order, each with whether the backend supports it."""
+    # Even stages are the backend's. A node joins the first of its kind that has its operands.
+    stage_of = dict.fromkeys(graph.inputs, 0)
+    stages: dict[int, list[Node]] = collections.defaultdict(list)
+    last_read = dict.fromkeys(graph.outputs, len(graph.nodes) + 2)
+    for node in graph.nodes:
+        stage = max((stage_of[value] for value in node.operands), default=0)
+        if backend.supports(node) != (stage % 2 == 0):
+            stage += 1
+        stages[stage].append(node)
+        stage_of |= dict.fromkeys(values_in(node.results), stage)
+        for value in node.operands:
+            last_read[value] = max(last_read.get(value, 0), stage)
+    if all(stage == 0 for stage in stages):
+        return [(graph, True)]
+
+    strides = dict(zip(graph.inputs, graph.input_strides, strict=True))
+    parts = []
+    for stage, nodes in sorted(stages.items()):
+        made = list(values_in([node.results for node in nodes]))
+        own = set(made)
+        inputs = tuple({x: None for node in nodes for x in node.operands if x not in own})
+        part = dataclasses.replace(
+            graph,
+            inputs=inputs,
+            nodes=tuple(nodes),
+            outputs=tuple(value for value in made if last_read.get(value, 0) > stage),
+            input_strides=tuple(strides.get(x) or _contiguous(x) for x in inputs),
+            donations=types.MappingProxyType({}),
+        )
+        parts.append((part, stage % 2 == 0))
+    return parts
+
+
+def _contiguous(value: Value) -> tuple[int, ...]:
+    return torch.empty(value.shape, device="meta").stride()
+
+
+class Staged:
+    """An executable made of stages. It takes and returns the backend's data, like any other."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        parts: list[tuple[Graph, bool]],
+        backend: Backend,
+        compile_part: Callable[[Graph], Executable],
+    ) -> None:
+        self._graph = graph
+        self._backend = backend
+        last_stage = {value: i for i, (part, _) in enumerate(parts) for value in part.inputs}
+        kept = set(graph.outputs)
+        self._stages = [
+            (
+                part,
+                supported,
+                compile_part(part) if supported else _with_pytorch(part, backend.fallback_device),
+                [x for x in part.inputs if last_stage[x] == i and x not in kept],
+            )
+            for i, (part, supported) in enumerate(parts)
+        ]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        backend, device = self._backend, self._graph.device
+        data: dict[Value, Any] = dict(zip(self._graph.inputs, inputs, strict=True))
+        tensors: dict[Value, torch.Tensor] = {}
+
+        def as_data(value: Value) -> Any:
+            if value not in data:
+                data[value] = upload(backend, tensors[value].contiguous(), device)
+            return data[value]
+
+        def as_tensor(value: Value) -> torch.Tensor:
+            if value not in tensors:
+                tensors[value] = download(backend, data[value])
+            return tensors[value]
+
+        for part, supported, run, finished in self._stages:
+            if supported:
+                results = run(*map(as_data, part.inputs))
+                if not backend.owns_data:
+                    results = [result.contiguous() for result in results]
+                data.update(zip(part.outputs, results, strict=True))
+            else:
+                tensors.update(zip(part.outputs, run(*map(as_tensor, part.inputs)), strict=True))
+            for value in finished:
+                data.pop(value, None)
+                tensors.pop(value, None)
+        return [as_data(value) for value in self._graph.outputs]
+
+
+def _with_pytorch(part: Graph, device: torch.device) -> Executable:
+    module = part.to_fx()
+    for node in module.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", device)
+    module.recompile()
+    names = collections.Counter(schema_of(node.op).name.partition("::")[2] for node in part.nodes)
+
+    def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        for name, times in names.items():
+            metrics.increment(f"aten::{name}", times)
+        return [result.cpu() for result in module(*(x.to(device).contiguous() for x in tensors))]
+
+    return run

@@ -1,0 +1,80 @@
+"""Which of a backend's devices each `lazy:N` stands for."""
+
+from typing import Any
+
+import torch
+
+from torch_lazy.backends.base import Backend
+from torch_lazy.backends.registry import current_backend
+from torch_lazy.config import chosen_settings, config, require_choice, set_check
+from torch_lazy.graph import Device
+
+_HOST = Device("cpu", 0)
+
+_default: Device | None = None
+"""Set when the first lazy tensor is made, and never again."""
+_in_use: set[int] = set()
+
+
+def _offered() -> list[Device]:
+    backend = current_backend()
+    return [Device(*each) for each in backend.devices()] if backend else [_HOST]
+
+
+def default_device() -> Device:
+    if _default is not None:
+        return _default
+    backend = current_backend()
+    preferred = Device(*backend.default_device()) if backend else _HOST
+    if preferred not in _offered():
+        raise RuntimeError(f"backend {config.backend!r} does not list its default, {preferred}")
+    if "device_type" not in chosen_settings or config.device_type == preferred.type:
+        return preferred
+    _check_type(config.device_type)
+    return next(each for each in _offered() if each.type == config.device_type)
+
+
+def ordinals() -> list[int]:
+    """Each N for which there is a `lazy:N`. One that holds tensors outlasts a change of backend."""
+    kind, default = default_device()
+    return sorted({default, *_in_use, *(each.ordinal for each in _offered() if each.type == kind)})
+
+
+def check_ordinal(device: torch.device) -> int:
+    """The ordinal of a lazy device that exists."""
+    ordinal = default_device().ordinal if device.index is None else device.index
+    if ordinal not in _in_use and ordinal not in ordinals():
+        known = ", ".join(f"lazy:{each}" for each in ordinals())
+        raise RuntimeError(f"there is no device {device}; backend {config.backend!r} has {known}")
+    return ordinal
+
+
+def claim(device: torch.device) -> torch.device:
+    """A lazy device that is about to hold a tensor, with its ordinal spelled out."""
+    global _default
+    ordinal = check_ordinal(device)
+    if _default is None:
+        _default = default_device()
+        config.device_type = _default.type
+    _in_use.add(ordinal)
+    return torch.device("lazy", ordinal)
+
+
+def hardware_for(backend: Backend, ordinal: int) -> Device:
+    """Where this backend runs `lazy:N`: on its default device if it has none of that name."""
+    wanted = Device(default_device().type, ordinal)
+    return wanted if wanted in backend.devices() else Device(*backend.default_device())
+
+
+def _check_type(kind: Any) -> None:
+    if _default is None:
+        kinds = dict.fromkeys(each.type for each in _offered())
+        require_choice("device_type", kind, kinds, f", which backend {config.backend!r} offers")
+    elif kind != _default.type:
+        raise ValueError(
+            f"device_type cannot become {kind!r}: it was fixed at {_default.type!r} when the "
+            f"first lazy tensor was made"
+        )
+
+
+set_check("device_type", _check_type)

@@ -1,0 +1,70 @@
+"""Leaving chosen tensors out of a cut. Their ops are recorded again, on copies of their inputs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.modes import bare_kernels
+from torch_lazy.runtime.residence import bring_home
+from torch_lazy.trace.buffer import Buffer, Resident
+from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.shells import Shell
+from torch_lazy.trace.tape import DEAD, Tape
+
+
+@contextlib.contextmanager
+def postponing(tape: Tape, wanted: Callable[[Buffer], bool]) -> Iterator[None]:
+    """Within this, a cut treats the new results that are not `wanted` as dead."""
+    tape.release_shells()
+    program = Program(tape.code)
+    results = (slot for each in program.instructions for slot in each.results)
+    left_out = {
+        slot: buffer
+        for slot in results
+        if (buffer := tape.buffers[slot]()) is not None and not wanted(buffer)
+    }
+    if not left_out or tape.done:
+        yield
+        return
+
+    instructions, needed = _producers(program, set(left_out))
+    numbers = tape.numbers
+    with bare_kernels():
+        buffers = {
+            slot: Buffer(program.layouts[slot], tape.device, _copy(value, program.layouts[slot]))
+            for slot, value in tape.values.items()
+            if slot in needed
+        }
+    for slot, buffer in left_out.items():
+        tape.buffers[slot], buffer.slot = DEAD, -1
+    try:
+        yield
+    finally:
+        held = []  # So that the exchanges find their buffers alive.
+        for each in instructions:
+            shells = [Shell(program.layouts[slot], tape.device, None) for slot in each.results]
+            buffers.update(zip(each.results, (shell.buffer for shell in shells), strict=True))
+            held += [shell.tensor.data for shell in shells]
+            for slot in each.written:
+                tape.mark_written(buffers[slot])
+            own = numbers[each.first_number : each.first_number + len(each.slots)]
+            tape.append(each.signature, [buffers.get(slot) for slot in each.slots], own, shells)
+        for slot, buffer in left_out.items():
+            tape.exchange(buffer, buffers[slot])
+
+
+def _producers(program: Program, needed: set[int]) -> tuple[list[Instruction], set[int]]:
+    kept = []
+    for each in reversed(program.instructions):
+        if not needed.isdisjoint([*each.results, *each.written]):
+            kept.append(each)
+            needed.update(each.slots)
+    return kept[::-1], needed
+
+
+def _copy(value: Any, layout: Any) -> Any:
+    if isinstance(value, Resident):
+        return bring_home(value, layout)
+    return layout.empty().copy_(value) if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,35 @@
+"""Real models train on the device with eager's losses, on a few graphs that repeat."""
+
+import pytest
+from helpers import CPU, LAZY, count, fallbacks, use
+from models import MODELS, training_losses
+
+STEPS = 20
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("backend_name", ["interpreter", "checking", "torchscript", "inductor"])
+def test_model_matches_eager(name, backend_name):
+    expected = list(training_losses(MODELS[name], CPU, STEPS))
+    use(backend_name, compile="background")
+    losses, graphs, compiles, interpreted = [], [], [], []
+    for loss in training_losses(MODELS[name], LAZY, STEPS):
+        losses.append(loss)
+        graphs.append(count("UncachedCompile"))
+        compiles.append(count("BackendCompile"))
+        interpreted.append(count("ExecuteInterpreted"))
+
+    assert losses == pytest.approx(expected, abs=1e-3)
+    assert fallbacks() == []
+    assert graphs[2] == graphs[-1] <= 6
+    if backend_name != "interpreter":
+        assert 1 <= compiles[2] == compiles[-1] <= graphs[-1]
+        assert interpreted[2] == interpreted[-1]
+
+
+def test_a_step_without_reads_is_one_graph_compiled_once():
+    use("checking", compile="background")
+    list(training_losses(MODELS["conv_net"], LAZY, STEPS))
+    # The first step differs: it makes the optimizer's state.
+    assert (count("UncachedCompile"), count("CachedCompile")) == (2, STEPS - 2)
+    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, STEPS - 2)
