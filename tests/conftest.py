@@ -19,7 +19,9 @@ torch_lazy.register_backend("checking", CheckingBackend)
 
 @pytest.fixture(autouse=True, scope="session")
 def private_disk_cache(tmp_path_factory):
-    torch_lazy.config.cache_dir = os.environ["TORCH_LAZY_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    torch_lazy.config.cache_dir = os.environ["TORCH_LAZY_CACHE_DIR"] = str(
+        tmp_path_factory.mktemp("cache")
+    )
 
 
 @pytest.fixture(autouse=True)

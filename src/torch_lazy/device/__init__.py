@@ -4,10 +4,10 @@ Imports `runtime`, `trace`, `_torch`, `metrics` and `config`.
 """
 
 from torch_lazy._torch import patches
-from torch_lazy.device import hooks
 from torch_lazy.device import (
     attention,
     draws,
+    hooks,
     kernels,
     module,
     optimizers,
