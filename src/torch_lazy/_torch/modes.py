@@ -75,7 +75,8 @@ def fake_tensors() -> Iterator[None]:
     was_disabled, logger.disabled = logger.disabled, True
     try:
         with no_user_modes():
-            mode = FakeTensorMode(allow_fallback_kernels=False)
+            # An op with no meta kernel runs its real one on zeros.
+            mode = FakeTensorMode(allow_fallback_kernels=True)
             mode.cache_enabled = False  # It has no bound, and we keep our own.
             with mode:
                 yield

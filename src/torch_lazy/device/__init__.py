@@ -12,6 +12,7 @@ from torch_lazy.device import (
     module,
     optimizers,
     recurrent,
+    rewrites,
     storage,
     transfers,
     views,
@@ -23,7 +24,7 @@ def install() -> None:
     patches.claim_lazy_key()
     kernels.install(
         each.KERNELS
-        for each in (attention, draws, optimizers, recurrent, storage, transfers, views)
+        for each in (attention, draws, optimizers, recurrent, rewrites, storage, transfers, views)
     )
     hooks.install()
     patches.use_foreach_optimizers()

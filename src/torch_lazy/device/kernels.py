@@ -17,7 +17,10 @@ _COMPOSITE = frozenset({
     "is_pinned", "is_same_size", "lift", "sparse_dim", "sym_constrain_range",
     "sym_constrain_range_for_size", "unsafe_split", "unsafe_split_with_sizes",
     "detach_", "resize_as_", "squeeze_", "t_", "transpose_", "unsqueeze_",
-    "as_strided_copy", "_reshape_alias_copy", "_resize_output_",
+    "as_strided_copy", "_reshape_alias_copy", "_resize_output_", "allclose", "polygamma_",
+    "split_copy", "split_with_sizes_copy", "unbind_copy",
+    # These copy the whole storage, gaps included, and write through a view of the copy.
+    "as_strided_scatter", "diagonal_scatter", "select_scatter", "slice_scatter",
     # These allocate on a device of the caller's choice, and then fill.
     "empty_like", "empty_permuted", "full_like", "new_empty", "new_empty_strided", "new_full",
     "new_ones", "new_zeros", "ones_like", "zeros_like",

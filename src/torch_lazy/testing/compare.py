@@ -104,5 +104,6 @@ def _aliases(found: dict[str, Any]) -> list[list[str]]:
     paths: dict[int, list[str]] = {}
     for path, leaf in found.items():
         if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and leaf.numel():
-            paths.setdefault(leaf.untyped_storage().data_ptr(), []).append(path)
+            with contextlib.suppress(RuntimeError):  # Autograd's zero gradients have no memory.
+                paths.setdefault(leaf.untyped_storage().data_ptr(), []).append(path)
     return [each for each in paths.values() if len(each) > 1]

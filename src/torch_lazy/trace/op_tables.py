@@ -31,13 +31,21 @@ KEYED_SCALARS = {
 
 NEVER_RECORDED = frozenset({
     # They address the storage, which a pure graph does not have.
-    "as_strided_copy", "as_strided_scatter", "_reshape_alias_copy", "resize", "resize_as",
-    "_resize_output", "set",
+    "resize", "resize_as", "_resize_output", "set",
     # They write to arguments that their schemas call read-only.
     "batch_norm_update_stats", "native_batch_norm",
     # Their results' shapes depend on data, though no tag says so.
     "_pack_padded_sequence", "_histogramdd_bin_edges", "_padded_dense_to_jagged_forward",
 })  # fmt: skip
+
+NO_META_KERNEL = frozenset({
+    "fractional_max_pool3d_backward", "geqrf", "histogram", "multi_margin_loss_backward",
+    "multilabel_margin_loss_backward",
+})  # fmt: skip
+"""Recorded all the same: their shapes ignore the data, so the real kernel can tell them."""
+
+UPDATES_SELF = frozenset({"addbmm", "addmm", "addmv", "addr", "baddbmm"})
+"""Not pointwise, yet `out=self` is the same as the in-place form."""
 
 NOT_RANDOM = frozenset({"_scaled_dot_product_flash_attention_for_cpu", "_fused_sdp_choice"})
 """Tagged as random, though they draw nothing on the CPU."""
@@ -61,7 +69,8 @@ CAN_FAIL = frozenset({
     "embedding", "embedding_dense_backward", "embedding_renorm", "gather", "index", "index_add",
     "index_copy", "index_fill", "index_put", "_index_put_impl", "index_reduce", "index_select",
     "masked_scatter", "max_unpool2d", "max_unpool3d", "multi_margin_loss",
-    "multi_margin_loss_backward", "multilabel_margin_loss_forward", "nll_loss_backward",
+    "multi_margin_loss_backward", "multilabel_margin_loss_forward",
+    "multilabel_margin_loss_backward", "fractional_max_pool3d_backward", "nll_loss_backward",
     "nll_loss_forward", "nll_loss2d_backward", "nll_loss2d_forward", "put", "scatter",
     "scatter_add", "scatter_reduce", "take", "_unsafe_index", "_unsafe_index_put",
     "_embedding_bag", "_embedding_bag_forward_only", "segment_reduce", "searchsorted",

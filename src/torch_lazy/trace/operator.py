@@ -103,15 +103,17 @@ class Operator:
         has_generator = any("Generator" in each.type for each in self.parameters)
         return (tagged or has_generator) and self.family not in op_tables.NOT_RANDOM
 
-    @functools.cached_property
-    def is_pointwise(self) -> bool:
+    def may_overwrite(self, operand: int) -> bool:
+        """Whether the result is the same when it is written exactly over that operand."""
+        if self.family in op_tables.UPDATES_SELF:
+            return operand == 0
         return self.family == "copy" or torch.Tag.pointwise in self.op.tags
 
     @functools.cached_property
     def recordable(self) -> bool:
         """Whether the op has a meta kernel, a pure form, and shapes that ignore its data."""
-        keys = ("Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-        if not any(self.op.name() in dispatch.names_with_kernel(key) for key in keys):
+        has_meta = any(self.op.name() in dispatch.names_with_kernel(key) for key in _META_KEYS)
+        if not has_meta and self.family not in op_tables.NO_META_KERNEL:
             return False
         if self.is_random or not self.returns_tensors or self.functional is None:
             return False
@@ -139,6 +141,12 @@ class Operator:
         return None
 
 
+_META_KEYS = (
+    "Meta",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeImplicitAutograd",
+)
 _FACTORY_OPTIONS = [
     "Optional[ScalarType]",
     "Optional[Layout]",

@@ -19,7 +19,7 @@ def writes_overlap(signature: Signature, buffers: Sequence[Any], offsets: Sequen
             if j == i or buffer is not buffers[i]:
                 continue
             same = layouts[i] is layouts[j] and offsets[i] == offsets[j]
-            if same and signature.operator.is_pointwise and j not in signature.written:
+            if same and signature.operator.may_overwrite(j) and j not in signature.written:
                 continue
             if not _disjoint(buffer, layouts[i], offsets[i], layouts[j], offsets[j]):
                 return True

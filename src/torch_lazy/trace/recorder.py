@@ -89,15 +89,15 @@ class Recorder:
         numbers: Sequence[Any],
     ) -> Any:
         """Record an op that writes to its arguments or has several results."""
+        for i in signature.written:
+            if buffers.count(buffers[i]) > 1 and writes_overlap(signature, buffers, numbers):
+                return self.run_now(self.operator, arguments)
         if signature.resized:
             for position, layout in signature.resized.items():
                 with bare_kernels():
                     out = arguments[position].resize_(layout.extent)
                     out.as_strided_(layout.shape, layout.stride)
             return self._call_again(arguments)
-        for i in signature.written:
-            if buffers.count(buffers[i]) > 1 and writes_overlap(signature, buffers, numbers):
-                return self.run_now(self.operator, arguments)
         results: list[Shell] = []
         returned = _build(signature.returns, arguments, signature.ordinal, results)
         tape = tapes[signature.ordinal]

@@ -4,6 +4,7 @@ Small operands go through the hardware's own kernel, filled with placeholder val
 errors and strides included, and quicker than a meta kernel. Large ones go through the meta kernel.
 """
 
+import contextlib
 import os
 import re
 import warnings
@@ -79,17 +80,25 @@ def _filled(layout: Layout, fill: int) -> torch.Tensor:
     return data.as_strided(layout.shape, layout.stride)
 
 
+def _identity(layout: Layout) -> torch.Tensor:
+    matrices = _filled(layout, 0)
+    if matrices.dim() > 1:
+        matrices.diagonal(0, -2, -1).fill_(1)
+    return matrices
+
+
 def _run_on_placeholders(
     signature: Signature,
     numbers: Sequence[Any],
     resize: Callable[[Layout], Layout] = lambda layout: layout,
     adjust: Callable[[list[Any]], list[Any]] = list,
 ) -> tuple[list[Any], Any]:
-    # Zero is a valid index; one is a valid divisor and pivot.
-    try:
+    # Zero is a valid index, one a valid divisor and pivot, and the identity can be factored.
+    with contextlib.suppress(Exception):
         return _run(signature, numbers, lambda layout: _filled(resize(layout), 0), adjust)
-    except Exception:
+    with contextlib.suppress(Exception):
         return _run(signature, numbers, lambda layout: _filled(resize(layout), 1), adjust)
+    return _run(signature, numbers, lambda layout: _identity(resize(layout)), adjust)
 
 
 def _check_dtypes(signature: Signature, numbers: Sequence[Any]) -> None:

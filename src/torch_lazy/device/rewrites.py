@@ -1,0 +1,40 @@
+"""Calls that cannot be recorded as they stand, written with ops that can."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.dispatch import Kernel, aten
+from torch_lazy._torch.modes import bare_kernels
+from torch_lazy.device.kernels import kernel_in, recorder_for
+from torch_lazy.runtime.fallback import run_now
+from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.operator import Operator
+from torch_lazy.trace.recorder import recording_kernel
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def _empty_with_gaps(operator: Operator, arguments: Sequence[Any]) -> Any:
+    """A buffer is dense, so a tensor with gaps or repeats is a window on a flat one."""
+    (size, stride), options = operator.split(arguments)
+    with bare_kernels():
+        wanted = Layout.of(operator.op(size, stride, dtype=options["dtype"], device="meta"))
+        if wanted.dense:
+            return run_now(operator, arguments)
+        return aten.empty.memory_format([wanted.extent], **options).as_strided_(size, stride)
+
+
+KERNELS["aten::empty_strided"] = recording_kernel("aten::empty_strided", _empty_with_gaps)
+
+_equal_at_once = recorder_for(aten.equal.default)
+
+
+@kernel_in(KERNELS, aten.equal.default)
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Compare in the graph and read one flag, so that a backend keeps both tensors."""
+    if a.device != b.device or a.dtype is not b.dtype:
+        return bool(_equal_at_once(a, b))
+    with bare_kernels():
+        return a.shape == b.shape and bool((a == b).all())
