@@ -1,0 +1,154 @@
+"""The backend contract, on JAX's devices and arrays."""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+import pickle
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.experimental import serialize_executable
+from torch.utils.dlpack import from_dlpack
+
+from torch_lazy import metrics
+from torch_lazy._torch.decompositions import functional_decompositions
+from torch_lazy._torch.dispatch import Op, overloads_of, schema_of
+from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.xla.dtypes import TO_JAX, TO_TORCH
+from torch_lazy.backends.xla.executable import XlaExecutable, to_stablehlo
+from torch_lazy.backends.xla.lower import can_lower, exact_numerics
+from torch_lazy.backends.xla.rules.table import RULES, rule_named
+from torch_lazy.graph import Device, Graph, Node
+
+_COMPILER_OPTIONS: dict[str, str | bool] = {
+    # Round to bfloat16 and float16 wherever eager does.
+    "xla_allow_excess_precision": False,
+}
+
+
+class XlaBackend(Backend):
+    """Its data is a JAX array, a NumPy vector of scalars, or a tensor whose dtype XLA lacks."""
+
+    accepts_donations = True
+
+    def __init__(self) -> None:
+        found = dict.fromkeys([*jax.local_devices(), *_host_devices()])
+        self._devices: dict[Device, Any] = {}
+        for each in found:
+            ordinal = sum(known.type == each.platform for known in self._devices)
+            self._devices[Device(each.platform, ordinal)] = each
+
+    def compile(self, graph: Graph) -> Executable:
+        with metrics.timed("XlaLowerTime"):
+            lowered = to_stablehlo(graph, self._devices[graph.device])
+        with metrics.timed("XlaCompileTime"), exact_numerics():
+            compiled = lowered.compile(_COMPILER_OPTIONS)
+        metrics.increment("XlaLoweredNodes", len(graph.nodes))
+        return XlaExecutable(compiled, graph)
+
+    def text(self, graph: Graph) -> str:
+        return to_stablehlo(graph, self._devices[graph.device]).as_text()
+
+    def upload(self, tensor: torch.Tensor, device: Device) -> Any:
+        if tensor.dtype not in TO_JAX:
+            return tensor
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        if tensor.dtype.is_floating_point and tensor.itemsize < 4:  # NumPy lacks most of these.
+            bits = torch.int16 if tensor.itemsize == 2 else torch.int8
+            array = tensor.view(bits).numpy().view(TO_JAX[tensor.dtype])
+        else:
+            array = tensor.numpy()
+        # XLA shares memory that is dense and aligned, and never donates what it does not own.
+        with jax.enable_x64(True):
+            return jax.device_put(array, self._devices[device], may_alias=True)
+
+    def upload_scalars(self, values: Sequence[Any], dtype: torch.dtype, device: Device) -> Any:
+        # An executable takes a NumPy array for far less than `device_put` costs.
+        return torch.tensor(values, dtype=dtype, device="cpu").numpy()
+
+    def download(self, data: Any) -> torch.Tensor:
+        if not isinstance(data, jax.Array):
+            return torch.as_tensor(data, device="cpu")
+        if all(each.platform == "cpu" for each in data.devices()):
+            # While the tensor lives, XLA copies this buffer instead of donating it.
+            return from_dlpack(data.block_until_ready())
+        flat = torch.from_numpy(np.array(data).reshape(-1).view(np.uint8))
+        return flat.view(TO_TORCH[data.dtype]).reshape(data.shape)
+
+    def wait(self, data: Any) -> None:
+        if isinstance(data, jax.Array):
+            data.block_until_ready()
+
+    def type_of(self, data: Any) -> tuple[torch.dtype, Sequence[int]]:
+        return TO_TORCH.get(data.dtype, data.dtype), data.shape
+
+    def supported_ops(self) -> Collection[Op]:
+        return _ops_with_rules()
+
+    def supports(self, node: Node) -> bool:
+        return can_lower(node)
+
+    def decompositions(self) -> Mapping[Op, Callable[..., Any]]:
+        return _decompositions()
+
+    def devices(self) -> Sequence[Device]:
+        return list(self._devices)
+
+    def default_device(self) -> Device:
+        chosen = jax.default_device.value
+        matches = (ours for ours, its in self._devices.items() if chosen in (its, its.platform))
+        return next(matches, self.devices()[0])
+
+    def serialize(self, executable: Executable) -> bytes | None:
+        assert isinstance(executable, XlaExecutable)
+        try:
+            return pickle.dumps(serialize_executable.serialize(executable.compiled))
+        except (ValueError, NotImplementedError):  # Not every PJRT plug-in can.
+            return None
+
+    def deserialize(self, payload: bytes, graph: Graph) -> Executable:
+        device = self._devices[graph.device]
+        code, inputs, outputs = pickle.loads(payload)
+        with exact_numerics():
+            compiled = serialize_executable.deserialize_and_load(
+                code, inputs, outputs, backend=device.client, execution_devices=[device]
+            )
+        return XlaExecutable(compiled, graph)
+
+    def cache_key(self) -> str:
+        hardware = [(d.device_kind, d.client.platform_version) for d in self._devices.values()]
+        flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+        versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
+        return repr((versions, hardware, flags, _source_digest()))
+
+
+def _host_devices() -> Sequence[Any]:
+    try:
+        return jax.local_devices(backend="cpu")
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return []
+
+
+@functools.cache
+def _source_digest() -> str:
+    """In an editable install the rules can change while the package's version does not."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
+
+
+@functools.cache
+def _ops_with_rules() -> frozenset[Op]:
+    packets = {name.partition(".")[0] for name in RULES if "::" not in name}
+    ops = (op for packet in packets for op in overloads_of(packet))
+    return frozenset(op for op in ops if rule_named(op.name()) and not schema_of(op).is_mutable)
+
+
+@functools.cache
+def _decompositions() -> Mapping[Op, Callable[..., Any]]:
+    table = functional_decompositions()
+    return {op: function for op, function in table.items() if rule_named(op.name()) is None}

@@ -1,0 +1,81 @@
+"""PyTorch's dtypes, casts and promotion, in JAX's terms."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+_NAMES = (
+    "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64",
+    "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
+    "complex64", "complex128",
+)  # fmt: skip
+
+TO_JAX: dict[torch.dtype, Any] = {getattr(torch, name): jnp.dtype(name) for name in _NAMES}
+TO_TORCH: dict[Any, torch.dtype] = {theirs: ours for ours, theirs in TO_JAX.items()}
+
+
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def is_complex(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.complexfloating)
+
+
+def is_bool(x: Any) -> bool:
+    return x.dtype == np.bool_
+
+
+def is_exact(x: Any) -> bool:
+    return not jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def wide(dtype: Any) -> Any:
+    """The dtype that eager computes in: float32 for narrower floats."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if narrow else dtype
+
+
+def cast(x: Any, dtype: Any) -> Array:
+    """An array or a Python number as `dtype`, converted as eager would."""
+    target = jax.ShapeDtypeStruct((), dtype)
+    if not isinstance(x, Array):
+        x = np.asarray(x)
+    if is_complex(x) and not is_complex(target):
+        x = x != 0 if is_bool(target) else x.real
+    if is_float(x) and jnp.issubdtype(dtype, jnp.integer) and target.dtype.itemsize < 4:
+        x = x.astype(np.int64)  # Eager wraps where XLA would saturate.
+    if isinstance(x, Array):
+        return lax.convert_element_type(x, dtype)
+    with np.errstate(all="ignore"):
+        return jnp.asarray(x.astype(dtype))
+
+
+def operand(x: Any, dtype: Any) -> Array:
+    """`x` ready for arithmetic that gives `dtype`. Only arrays are rounded to it first."""
+    return cast(cast(x, dtype) if isinstance(x, Array) else x, wide(dtype))
+
+
+def promoted(x: Any, y: Any) -> tuple[Array, Array]:
+    """Two arrays or numbers in their common dtype, by PyTorch's rules."""
+    examples = [
+        torch.empty(each.shape, dtype=TO_TORCH[each.dtype], device="meta")
+        if isinstance(each, Array)
+        else each
+        for each in (x, y)
+    ]
+    dtype = TO_JAX[torch.result_type(*examples)]
+    return cast(x, dtype), cast(y, dtype)
+
+
+def extreme(dtype: Any, *, largest: bool) -> Any:
+    """The value that no other of the dtype is above, or below."""
+    if dtype == np.bool_:
+        return largest
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).max if largest else jnp.iinfo(dtype).min
+    return np.inf if largest else -np.inf

@@ -1,0 +1,21 @@
+"""One short function for each op, by family. `table` says how they are written."""
+
+from torch_lazy.backends.xla.rules import (  # noqa: F401  Importing a family enters its rules.
+    activations,
+    attention,
+    convolution,
+    factories,
+    fft,
+    indexing,
+    linalg,
+    losses,
+    normalization,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    resampling,
+    shapes,
+    sorting,
+    special,
+)

@@ -1,0 +1,215 @@
+"""Arithmetic, comparisons and elementary functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch_lazy.backends.xla.dtypes import cast, is_bool, is_complex, is_exact, operand, promoted
+from torch_lazy.backends.xla.rules.table import Rule, Type, computes, lowers, pointwise, require
+
+_SAME_IN_JAX: dict[str, Rule] = {
+    "acos": lax.acos, "acosh": lax.acosh, "asin": lax.asin, "asinh": lax.asinh, "atan": lax.atan,
+    "atanh": lax.atanh, "cos": lax.cos, "cosh": lax.cosh, "sin": lax.sin, "sinh": lax.sinh,
+    "tan": lax.tan, "tanh": lax.tanh, "exp": lax.exp, "exp2": lax.exp2, "expm1": lax.expm1,
+    "log": lax.log, "log10": jnp.log10, "log1p": lax.log1p, "log2": jnp.log2, "sqrt": lax.sqrt,
+    "rsqrt": lax.rsqrt, "reciprocal": lax.reciprocal, "neg": lax.neg, "ceil": jnp.ceil,
+    "floor": jnp.floor, "trunc": jnp.trunc, "atan2": jnp.arctan2, "hypot": jnp.hypot,
+    "mul": jnp.multiply, "maximum": jnp.maximum, "minimum": jnp.minimum, "fmax": jnp.fmax,
+    "fmin": jnp.fmin, "fmod": jnp.fmod, "remainder": jnp.remainder, "gcd": jnp.gcd,
+    "bitwise_and": jnp.bitwise_and, "bitwise_or": jnp.bitwise_or, "bitwise_xor": jnp.bitwise_xor,
+    "bitwise_not": jnp.invert, "copysign": jnp.copysign, "deg2rad": jnp.deg2rad,
+    "rad2deg": jnp.rad2deg, "logaddexp": jnp.logaddexp, "logaddexp2": jnp.logaddexp2,
+}  # fmt: skip
+for _name, _function in _SAME_IN_JAX.items():
+    pointwise(_name, f"prims::{_name}")(_function)
+
+pointwise("clamp_min")(jnp.maximum)
+pointwise("clamp_max")(jnp.minimum)
+pointwise("_conj_physical", "_conj", "prims::conj", "prims::conj_physical")(jnp.conj)
+pointwise("bitwise_left_shift", "__lshift__", "prims::shift_left")(jnp.left_shift)
+pointwise("bitwise_right_shift", "__rshift__", "prims::shift_right_arithmetic")(jnp.right_shift)
+
+
+def _comparison(compare: Rule) -> Rule:
+    return lambda out, x, y: compare(*promoted(x, y))
+
+
+for _name, _function in {
+    "eq": jnp.equal, "ne": jnp.not_equal, "lt": jnp.less, "le": jnp.less_equal,
+    "gt": jnp.greater, "ge": jnp.greater_equal,
+}.items():  # fmt: skip
+    lowers(_name, f"prims::{_name}")(_comparison(_function))
+
+# Their result is boolean, so their operands arrive as booleans.
+pointwise("logical_and")(jnp.logical_and)
+pointwise("logical_or")(jnp.logical_or)
+pointwise("logical_xor")(jnp.logical_xor)
+pointwise("logical_not")(jnp.logical_not)
+
+
+def _unpromoted(function: Callable[..., Array]) -> Rule:
+    return lambda out, *args: function(*args)
+
+
+for _name, _function in {
+    "abs": jnp.abs, "isnan": jnp.isnan, "isinf": jnp.isinf, "isfinite": jnp.isfinite,
+    "isneginf": jnp.isneginf, "isposinf": jnp.isposinf, "signbit": jnp.signbit,
+    "real": jnp.real, "imag": jnp.imag,
+}.items():  # fmt: skip
+    computes(_name, f"prims::{_name}")(_unpromoted(_function))
+
+
+@lowers("where.self", "prims::where")
+def _where(out: Type, condition: Array, x: Any, y: Any) -> Array:
+    return jnp.where(condition, cast(x, out.dtype), cast(y, out.dtype))
+
+
+@lowers("masked_fill")
+def _masked_fill(out: Type, x: Array, mask: Array, value: Any) -> Array:
+    return _where(out, mask, value, x)
+
+
+def _scaled(out: Type, x: Any, factor: Any) -> Array:
+    x = operand(x, out.dtype)
+    return x if factor == 1 else x * operand(factor, out.dtype)
+
+
+@lowers("add", "prims::add")
+def _add(out: Type, x: Any, y: Any, alpha: Any = 1) -> Array:
+    return operand(x, out.dtype) + _scaled(out, y, alpha)
+
+
+@lowers("sub", "prims::sub")
+def _sub(out: Type, x: Any, y: Any, alpha: Any = 1) -> Array:
+    return operand(x, out.dtype) - _scaled(out, y, alpha)
+
+
+@lowers("rsub")
+def _rsub(out: Type, x: Any, y: Any, alpha: Any) -> Array:
+    return _sub(out, y, x, alpha)
+
+
+@pointwise("div", "prims::div")
+def _div(x: Array, y: Array, rounding: str | None = None) -> Array:
+    x, y = jnp.broadcast_arrays(x, y)
+    if rounding == "floor":
+        return _floor_divide(x, y)
+    return jnp.trunc(lax.div(x, y)) if rounding == "trunc" else lax.div(x, y)
+
+
+@pointwise("floor_divide")
+def _floor_divide(x: Array, y: Array) -> Array:
+    quotient = jnp.floor_divide(x, y)
+    return quotient if is_exact(x) else jnp.where(y == 0, x / y, quotient)
+
+
+@pointwise("addcmul")
+def _addcmul(x: Array, a: Array, b: Array, value: Array) -> Array:
+    return x + value * a * b
+
+
+@pointwise("addcdiv")
+def _addcdiv(x: Array, a: Array, b: Array, value: Array) -> Array:
+    return x + value * a / b
+
+
+@pointwise("lerp")
+def _lerp(start: Array, end: Array, weight: Array) -> Array:
+    near_start = jnp.abs(weight) < 0.5
+    return jnp.where(near_start, start, end) + jnp.where(near_start, weight, weight - 1) * (
+        end - start
+    )
+
+
+@lowers("pow", "prims::pow")
+def _pow(out: Type, base: Any, exponent: Any) -> Array:
+    x = operand(base, out.dtype)
+    if not isinstance(exponent, (Array, complex)) and not is_bool(x):
+        if exponent in (0, 1, 2, 3) or (exponent in (-1, -2) and not is_exact(x)):
+            return lax.integer_pow(x, int(exponent))
+        if exponent in (0.5, -0.5):
+            return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
+    x, y = jnp.broadcast_arrays(x, operand(exponent, out.dtype))
+    if is_bool(x):
+        return x | ~y
+    return _integer_power(x, y) if is_exact(x) else lax.pow(x, y)
+
+
+def _integer_power(x: Array, y: Array) -> Array:
+    """By squaring, over all of the exponent's bits: `jnp.power` looks at only six."""
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        result, square, bits = state
+        return jnp.where(bits & 1, result * square, result), square * square, bits >> 1
+
+    start = (jnp.ones_like(x), x, jnp.where(y < 0, y & 1, y))
+    result = lax.while_loop(lambda state: state[2].any(), step, start)[0]
+    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, result)
+
+
+@pointwise("clamp")
+def _clamp(x: Array, low: Array | None, high: Array | None) -> Array:
+    x = x if low is None else jnp.maximum(x, low)
+    return x if high is None else jnp.minimum(x, high)
+
+
+@pointwise("sign", "sgn", "prims::sign")
+def _sign(x: Array) -> Array:
+    if is_bool(x):
+        return x
+    return lax.sign(x) if is_complex(x) else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+@computes("round", "prims::round")
+def _round(out: Type, x: Array, decimals: int = 0) -> Array:
+    if is_exact(x):
+        return x
+    # Behind the barrier XLA cannot turn the division into a less exact product.
+    scale = lax.optimization_barrier(cast(10.0 ** abs(decimals), x.dtype)) if decimals else 1
+    return jnp.rint(x * scale) / scale if decimals >= 0 else jnp.rint(x / scale) * scale
+
+
+@pointwise("frac")
+def _frac(x: Array) -> Array:
+    return x - jnp.trunc(x)
+
+
+@computes("angle")
+def _angle(out: Type, x: Array) -> Array:
+    if is_complex(x):
+        return lax.atan2(x.imag, x.real)
+    return jnp.where(jnp.isnan(x), np.nan, jnp.where(x < 0, np.pi, 0.0))
+
+
+@computes("complex")
+def _complex(out: Type, real: Array, imaginary: Array) -> Array:
+    return lax.complex(*jnp.broadcast_arrays(real, imaginary))
+
+
+@computes("polar")
+def _polar(out: Type, length: Array, angle: Array) -> Array:
+    return _complex(out, length * lax.cos(angle), length * lax.sin(angle))
+
+
+@lowers("nextafter", "prims::nextafter")
+def _nextafter(out: Type, x: Array, y: Array) -> Array:
+    return jnp.nextafter(cast(x, out.dtype), cast(y, out.dtype))
+
+
+@computes("frexp.Tensor", "prims::frexp")
+def _frexp(out: Type, x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(x)
+
+
+@pointwise("ldexp.Tensor")
+def _ldexp(x: Array, exponent: Array) -> Array:
+    require(not is_exact(x), "a floating-point result")
+    return x * jnp.power(cast(2, x.dtype), exponent)
+
+
+@lowers("nan_to_num")
+def _nan_to_num(out: Type, x: Array, nan: Any, high: Any, low: Any) -> Array:
+    return jnp.nan_to_num(x, nan=nan or 0.0, posinf=high, neginf=low)

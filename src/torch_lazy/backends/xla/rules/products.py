@@ -1,0 +1,61 @@
+"""Matrix products and distances."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from torch_lazy.backends.xla.dtypes import operand
+from torch_lazy.backends.xla.rules.reductions import norm
+from torch_lazy.backends.xla.rules.table import Ints, Type, computes
+
+
+@computes("mm", "bmm", "mv", "dot", "_int_mm")
+def _matmul(out: Type, a: Array, b: Array, *_: Any) -> Array:
+    return jnp.matmul(operand(a, out.dtype), operand(b, out.dtype))
+
+
+@computes("vdot")
+def _vdot(out: Type, a: Array, b: Array) -> Array:
+    return jnp.vdot(a, b)
+
+
+def _added(addend: Array, product: Array, beta: Any, alpha: Any) -> Array:
+    product = product if alpha == 1 else product * operand(alpha, product.dtype)
+    if beta == 0:  # The addend is ignored, NaNs and all.
+        return product
+    return product + (addend if beta == 1 else addend * operand(beta, product.dtype))
+
+
+@computes("addmm.default", "addmv", "baddbmm.default")
+def _addmm(out: Type, addend: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
+    return _added(addend, a @ b, beta, alpha)
+
+
+@computes("addbmm")
+def _addbmm(out: Type, addend: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
+    return _added(addend, jnp.tensordot(a, b, ((0, 2), (0, 1))), beta, alpha)
+
+
+@computes("_trilinear")
+def _trilinear(out: Type, a: Array, b: Array, c: Array, *dims: Any) -> Array:
+    *expansions, summed, _ = dims
+    rank = a.ndim + len(expansions[0])
+
+    def others(these: Ints) -> list[int]:
+        return [d for d in range(rank) if d not in [each % rank for each in these]]
+
+    first, second, third = map(others, expansions)
+    return jnp.einsum(a, first, b, second, c, third, others(summed))
+
+
+@computes("_cdist_forward")
+def _cdist(out: Type, a: Array, b: Array, order: float, mode: Any) -> Array:
+    return norm(a[..., :, None, :] - b[..., None, :, :], order, (-1,))
+
+
+@computes("_pdist_forward")
+def _pdist(out: Type, x: Array, order: float) -> Array:
+    first, second = np.triu_indices(x.shape[0], 1)
+    return norm(x[first] - x[second], order, (-1,))

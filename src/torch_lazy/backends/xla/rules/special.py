@@ -1,0 +1,97 @@
+"""Special functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy import special
+
+from torch_lazy.backends.xla.dtypes import cast, operand
+from torch_lazy.backends.xla.rules.table import Rule, Type, lowers, pointwise
+
+pointwise("erf", "prims::erf")(lax.erf)
+pointwise("erfc", "prims::erfc")(lax.erfc)
+pointwise("erfinv", "prims::erf_inv")(lax.erf_inv)
+pointwise("lgamma", "prims::lgamma")(lax.lgamma)
+pointwise("igamma", "prims::igamma")(special.gammainc)
+pointwise("igammac", "prims::igammac")(special.gammaincc)
+pointwise("i0", "special_modified_bessel_i0", "prims::bessel_i0")(special.i0)
+pointwise("special_i1", "special_modified_bessel_i1", "prims::bessel_i1")(special.i1)
+pointwise("special_i0e", "prims::bessel_i0e")(lax.bessel_i0e)
+pointwise("special_i1e", "prims::bessel_i1e")(lax.bessel_i1e)
+pointwise("special_ndtri", "prims::ndtri")(special.ndtri)
+pointwise("special_zeta", "prims::zeta")(lambda x, q: lax.zeta(*jnp.broadcast_arrays(x, q)))
+
+
+@pointwise("digamma", "prims::digamma")
+def _digamma(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.copysign(np.inf, -x), lax.digamma(x))
+
+
+@lowers("polygamma")
+def _polygamma(out: Type, order: int, x: Array) -> Array:
+    x = operand(x, out.dtype)
+    if order == 1:  # By reflection, as eager does; the series is slow for negative arguments.
+        series = lax.polygamma(jnp.ones_like(x), jnp.where(x < 0.5, 1 - x, x))
+        return jnp.where(x < 0.5, (np.pi / lax.sin(np.pi * x)) ** 2 - series, series)
+    return lax.polygamma(jnp.full_like(x, order), x) if order else _digamma(x)
+
+
+@pointwise("special_erfcx", "prims::erfcx")
+def _erfcx(x: Array) -> Array:
+    wide = cast(x, np.float64)
+    # The product overflows beyond 26, by when the asymptotic series has converged.
+    series = jnp.ones_like(wide)
+    for odd in range(15, 0, -2):
+        series = 1 - series * odd / (2 * wide * wide)
+    product = lax.exp(wide * wide) * lax.erfc(wide)
+    return jnp.where(wide > 25, series / (wide * np.sqrt(np.pi)), product)
+
+
+@pointwise("special_spherical_bessel_j0", "prims::spherical_bessel_j0")
+def _spherical_bessel_j0(x: Array) -> Array:
+    return jnp.where(x == 0, 1, jnp.where(jnp.isinf(x), 0, lax.sin(x) / x))
+
+
+@pointwise("sinc")
+def _sinc(x: Array) -> Array:
+    return jnp.where(x == 0, 1, lax.sin(np.pi * x) / (np.pi * x))
+
+
+@pointwise("xlogy")
+def _xlogy(x: Array, y: Array) -> Array:
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * lax.log(y))
+
+
+def _polynomial(first: Callable[[Array], Array], following: Rule, shifted: bool = False) -> Rule:
+    """An orthogonal polynomial, from its term of degree one and its three-term recurrence."""
+
+    def rule(x: Array, degree: Array) -> Array:
+        x, degree = jnp.broadcast_arrays(x + x - 1 if shifted else x, cast(degree, np.int64))
+
+        def step(k: Array, terms: tuple[Array, Array]) -> Any:
+            before, last = terms
+            return last, jnp.where(k < degree, following(x, cast(k, x.dtype), last, before), last)
+
+        value = lax.fori_loop(1, degree.max(), step, (jnp.ones_like(x), first(x)))[1]
+        return jnp.where(degree > 0, value, cast(degree == 0, x.dtype))
+
+    return rule
+
+
+_CHEBYSHEV: dict[str, Callable[[Array], Array]] = {
+    "t": lambda x: x, "u": lambda x: 2 * x, "v": lambda x: 2 * x - 1, "w": lambda x: 2 * x + 1,
+}  # fmt: skip
+for _kind, _first in _CHEBYSHEV.items():
+    for _prefix in ("", "shifted_"):
+        pointwise(f"special_{_prefix}chebyshev_polynomial_{_kind}")(
+            _polynomial(_first, lambda x, k, p, q: 2 * x * p - q, shifted=bool(_prefix))
+        )
+pointwise("special_laguerre_polynomial_l")(
+    _polynomial(lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
+)
+pointwise("special_legendre_polynomial_p")(
+    _polynomial(lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
+)
