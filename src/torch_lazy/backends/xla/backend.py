@@ -36,12 +36,14 @@ class XlaBackend(Backend):
 
     accepts_donations = True
 
-    def __init__(self) -> None:
-        found = dict.fromkeys([*jax.local_devices(), *_host_devices()])
-        self._devices: dict[Device, Any] = {}
-        for each in found:
-            ordinal = sum(known.type == each.platform for known in self._devices)
-            self._devices[Device(each.platform, ordinal)] = each
+    @functools.cached_property
+    def _devices(self) -> dict[Device, Any]:
+        """Asking starts JAX's threads, after which it cannot be configured or forked."""
+        found: dict[Device, Any] = {}
+        for each in dict.fromkeys([*jax.local_devices(), *_host_devices()]):
+            ordinal = sum(known.type == each.platform for known in found)
+            found[Device(each.platform, ordinal)] = each
+        return found
 
     def compile(self, graph: Graph) -> Executable:
         with metrics.timed("XlaLowerTime"):
