@@ -61,14 +61,19 @@ def takes_numbers_as_tensors(op: Op) -> bool:
     return bool(_C._should_allow_numbers_as_tensors(op._opname))
 
 
+def _key_named(key: str) -> Any:
+    """PyTorch's own parser lacks some names, such as "SparseLazy"."""
+    return getattr(_C.DispatchKey, key)
+
+
 def register_kernel(name: str, key: str, kernel: Kernel) -> None:
     # Library.impl spends 0.7 ms a call on checks, and we register 2,000 kernels at import.
-    _aten_library.m.impl(name, key, kernel, False)  # type: ignore[union-attr]
+    _aten_library.m.impl(name, _key_named(key), kernel, False)  # type: ignore[union-attr]
 
 
 def register_fallback(key: str, kernel: Kernel) -> None:
     """Serve every op without a kernel for `key`; the kernel gets the op first."""
-    _fallback_library.fallback(kernel, key)
+    _fallback_library.m.fallback(_key_named(key), kernel, False)  # type: ignore[union-attr]
 
 
 def kernel_for(op: Op, key: str) -> Kernel:

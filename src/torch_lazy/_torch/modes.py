@@ -20,11 +20,12 @@ _C: Any = torch._C
 
 
 def _key_set(*names: str) -> Any:
-    sets = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names)
+    sets = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
     return functools.reduce(operator.or_, sets)
 
 
-_AUTOCAST = _key_set("AutocastCPU", "AutocastCUDA")
+# A device's autocast is on unless its key is excluded, so all are: ours is AutocastIPU.
+_AUTOCAST = _key_set(*(name for name in dir(_C.DispatchKey) if name.startswith("Autocast")))
 _BELOW_AUTOGRAD = (
     _key_set("BackendSelect"),
     (_AUTOCAST | _key_set("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")),

@@ -6,14 +6,19 @@ Imports `runtime`, `trace`, `_torch`, `metrics` and `config`.
 from torch_lazy._torch import patches
 from torch_lazy.device import (
     attention,
+    autocast,
     draws,
     hooks,
     kernels,
+    limits,
     module,
+    norms,
     optimizers,
     recurrent,
     rewrites,
+    saving,
     storage,
+    storage_methods,
     transfers,
     views,
 )
@@ -24,9 +29,20 @@ def install() -> None:
     patches.claim_lazy_key()
     kernels.install(
         each.KERNELS
-        for each in (attention, draws, optimizers, recurrent, rewrites, storage, transfers, views)
+        for each in (
+            attention,
+            draws,
+            norms,
+            optimizers,
+            recurrent,
+            rewrites,
+            storage,
+            transfers,
+            views,
+        )
     )
-    hooks.install()
+    for each in (autocast, hooks, limits, saving, storage_methods):
+        each.install()
     patches.use_foreach_optimizers()
     patches.allow_fused_optimizers()
     patches.register_device_module(module)

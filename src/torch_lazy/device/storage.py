@@ -28,6 +28,24 @@ def resize_buffer(storage: Any, nbytes: int, dtype: torch.dtype = torch.uint8) -
         tapes[buffer.ordinal].exchange(buffer, buffer_of(fresh))
 
 
+def take_dtype_from_first_tensor(storage: Any) -> Any:
+    """Mark a storage that `torch.load` made, which is bytes until a tensor is set on it.
+
+    Left as bytes, it would be reinterpreted in every graph that reads or writes the tensor.
+    """
+    storage.awaits_dtype = True
+    return storage
+
+
+def _retype(storage: Any, layout: Layout, offset: int) -> None:
+    covers = layout.plain and not offset and layout.nbytes == storage.nbytes()
+    whole = layout if covers else Layout.flat(storage.nbytes(), layout.dtype)
+    with lock, bare_kernels():
+        buffer = buffer_of_storage(storage)
+        typed = window_on(storage, whole, 0).clone()
+        tapes[buffer.ordinal].exchange(buffer, buffer_of(typed))
+
+
 def _place(
     tensor: torch.Tensor, storage: Any, offset: int, shape: Any, stride: Any
 ) -> torch.Tensor:
@@ -41,6 +59,8 @@ def _place(
     needed = offset * tensor.element_size() + layout.nbytes
     if layout.numel and needed > buffer.layout.nbytes:
         resize_buffer(storage, needed, tensor.dtype)
+    elif tensor.dtype is not torch.uint8 and vars(storage).pop("awaits_dtype", False):
+        _retype(storage, layout, offset)
     set_window(tensor, buffer.fitted(storage), offset, shape, stride)
     return tensor
 

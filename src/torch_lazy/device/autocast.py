@@ -1,0 +1,83 @@
+"""`torch.autocast("lazy")`: each op gets the dtype that the CPU's autocast would give it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torch_lazy._torch import autocast, dispatch
+from torch_lazy._torch.autocast import state
+from torch_lazy._torch.dispatch import Kernel
+from torch_lazy.trace.buffer import is_lazy
+
+# Every other op that the CPU's autocast has a kernel for runs in float32.
+_LOW_PRECISION = frozenset({
+    "_addmm_activation", "_convolution", "_native_multi_head_attention", "addbmm", "addmm",
+    "baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d", "linalg_vecdot", "linear", "matmul",
+    "mkldnn_rnn_layer", "mm", "prelu", "scaled_dot_product_attention",
+})  # fmt: skip
+_WIDEST_OPERAND = frozenset({"cat", "index_copy", "stack"})
+
+
+def _is_eligible(value: Any) -> bool:
+    return is_lazy(value) and value.is_floating_point() and value.dtype is not torch.float64
+
+
+def _eligible_among(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _eligible_among(value)
+        elif _is_eligible(value):
+            yield value
+
+
+def _widest(arguments: Any) -> torch.dtype:
+    all_low = all(each.dtype is state.dtype for each in _eligible_among(arguments))
+    return state.dtype if all_low else torch.float32
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, list):
+        return [_cast(item, dtype) for item in value]
+    if not _is_eligible(value) or value.dtype is dtype:
+        return value
+    is_weight = value.requires_grad and value.is_leaf and not autocast.is_view(value)
+    if not (is_weight and value.dtype is torch.float32 and torch.is_autocast_cache_enabled()):
+        return value.to(dtype)
+    key = id(value), dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    if key not in state.casts:
+        state.casts[key] = value, value.to(dtype)  # Holding the weight keeps its id its own.
+    return state.casts[key][1]
+
+
+def _casting_kernel(name: str, choose: Callable[[Any], torch.dtype]) -> Kernel:
+    op = dispatch.op_named(name)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with autocast.no_autocast():
+            dtype = choose((*args, *kwargs.values()))
+            keywords = {key: _cast(value, dtype) for key, value in kwargs.items()}
+            return op(*[_cast(value, dtype) for value in args], **keywords)
+
+    return kernel
+
+
+@functools.cache
+def _register_kernels() -> None:
+    """Waits for the first autocast block, so that other programs do not pay for it."""
+    dispatch.register_fallback(autocast.KEY, torch.library.fallthrough_kernel)
+    for name in dispatch.names_with_kernel("AutocastCPU"):
+        base = name.removeprefix("aten::").partition(".")[0]
+        if base in _LOW_PRECISION:
+            kernel = _casting_kernel(name, lambda _: state.dtype)
+        elif base in _WIDEST_OPERAND:
+            kernel = _casting_kernel(name, _widest)
+        else:
+            kernel = _casting_kernel(name, lambda _: torch.float32)
+        dispatch.register_kernel(name, autocast.KEY, kernel)
+
+
+def install() -> None:
+    autocast.install(before_enabling=_register_kernels)
