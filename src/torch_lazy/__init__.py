@@ -3,9 +3,10 @@
 from torch_lazy import device as _device
 from torch_lazy import metrics
 from torch_lazy.backends.base import Backend
-from torch_lazy.backends.registry import register_backend
+from torch_lazy.backends.registry import get_backend, register_backend
 from torch_lazy.config import config
 from torch_lazy.device.module import mark_step, wait_device_ops
+from torch_lazy.device.shape_functions import register_shape_function
 from torch_lazy.graph import Device, Graph, Node, Value
 from torch_lazy.runtime.executor import GraphExecutor, TensorInfo, register_executor
 
@@ -18,10 +19,12 @@ __all__ = [
     "TensorInfo",
     "Value",
     "config",
+    "get_backend",
     "mark_step",
     "metrics",
     "register_backend",
     "register_executor",
+    "register_shape_function",
     "wait_device_ops",
 ]
 

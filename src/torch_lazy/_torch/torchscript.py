@@ -27,12 +27,6 @@ def require() -> None:
         )
 
 
-def knows(op: Op) -> bool:
-    """Whether TorchScript's interpreter has this overload."""
-    schema = schema_of(op)
-    return any(each == schema for each in _C._jit_get_schemas_for_operator(schema.name))
-
-
 class GraphBuilder:
     def __init__(self) -> None:
         self.graph = _C.Graph()

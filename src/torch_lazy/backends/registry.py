@@ -58,6 +58,14 @@ def backend_named(name: Any) -> Backend | None:
     return _built[name]
 
 
+def get_backend(name: str) -> Backend:
+    """The one instance of a named backend, for instance to call its `text`."""
+    backend = backend_named(name)
+    if backend is None:
+        raise ValueError("the interpreter is not a Backend: it runs the tape, and sees no graph")
+    return backend
+
+
 def current_backend() -> Backend | None:
     return backend_named(config.backend)
 

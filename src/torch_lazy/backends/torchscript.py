@@ -16,9 +16,6 @@ class TorchScriptBackend(Backend):
     def __init__(self) -> None:
         torchscript.require()
 
-    def supports(self, node: Node) -> bool:
-        return torchscript.knows(node.op)
-
     def compile(self, graph: Graph) -> Executable:
         return torchscript.function_of(_to_torchscript(graph))
 

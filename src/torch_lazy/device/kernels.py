@@ -30,6 +30,10 @@ _COMPOSITE = frozenset({
     "uniform",
 })  # fmt: skip
 
+hand_written: set[str] = set()
+generated: set[str] = set()
+"""The overloads that `install` gave each kind of kernel."""
+
 
 def _stays_composite(name: str) -> bool:
     if name in dispatch.names_with_kernel("CPU"):
@@ -87,11 +91,13 @@ def install(tables: Iterable[dict[str, Kernel]]) -> None:
     kernels: dict[str, Kernel] = {"aten::native_batch_norm": _declared_batch_norm}
     for table in tables:
         kernels |= table
+    hand_written.update(kernels)
     # A fallback is not enough: a composite kernel would win over it, and read the data.
     for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
         for name in dispatch.names_with_kernel(key):
             if name not in kernels and not _stays_composite(name):
                 kernels[name] = recording_kernel(name, run_now)
+                generated.add(name)
     # PyTorch withholds these definitions from the Lazy key, so they would reach the fallback.
     for name in dispatch.names_with_kernel("CompositeExplicitAutogradNonFunctional"):
         if name not in kernels:

@@ -47,6 +47,11 @@ class Entry:
         return known != (len(self.outputs), len(self.varying))
 
 
+def key_of(tape: Tape, executor_key: str) -> tuple[Any, ...]:
+    """Every op, attribute, layout and wire, and which inputs alias: all that `code` holds."""
+    return executor_key, tuple(tape.code)
+
+
 class GraphCache:
     """Bounded in graphs and in ops; the graph that has gone unused longest is dropped first."""
 
@@ -58,7 +63,7 @@ class GraphCache:
         return len(self._entries)
 
     def entry_for(self, tape: Tape, executor_key: str) -> Entry:
-        key = (executor_key, tuple(tape.code))
+        key = key_of(tape, executor_key)
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1

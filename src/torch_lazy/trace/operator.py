@@ -42,13 +42,14 @@ class Operator:
         schema = dispatch.schema_of(op)
         self.op = op
         self.name = schema.name.partition("::")[2]
-        self.family = _family(self.name)
+        self.family = _family(self.name) if op.namespace == "aten" else schema.name
         """The name that the in-place, `out=` and functional forms share."""
         self.parameters = tuple(_parameter(self.family, argument) for argument in schema.arguments)
         self.written = tuple(i for i, each in enumerate(self.parameters) if each.written)
         self.returned = tuple(_returned_argument(schema, each) for each in schema.returns)
         """For each return, the position of the argument that it is, or None if it is new."""
         self.returns_tensors = all("Tensor" in str(each.type) for each in schema.returns)
+        self.has_shape_function = False
         self._keywords = tuple(each.name for each in self.parameters if each.keyword_only)
         self._positional = len(self.parameters) - len(self._keywords)
         self._call = dispatch.direct_call(op)
@@ -110,10 +111,13 @@ class Operator:
         return self.family == "copy" or torch.Tag.pointwise in self.op.tags
 
     @functools.cached_property
+    def has_meta_kernel(self) -> bool:
+        return any(self.op.name() in dispatch.names_with_kernel(key) for key in _META_KEYS)
+
+    @functools.cached_property
     def recordable(self) -> bool:
         """Whether the op has a meta kernel, a pure form, and shapes that ignore its data."""
-        has_meta = any(self.op.name() in dispatch.names_with_kernel(key) for key in _META_KEYS)
-        if not has_meta and self.family not in op_tables.NO_META_KERNEL:
+        if not self.has_meta_kernel and self.family not in op_tables.NO_META_KERNEL:
             return False
         if self.is_random or not self.returns_tensors or self.functional is None:
             return False

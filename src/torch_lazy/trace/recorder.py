@@ -71,7 +71,8 @@ class Recorder:
         uploaded = on_lazy_device(operator, arguments)
         if uploaded is not arguments:
             return self._call_again(uploaded)
-        signature = shapes.infer(operator, arguments, numbers) if operator.recordable else None
+        recordable = operator.recordable or operator.has_shape_function
+        signature = shapes.infer(operator, arguments, numbers) if recordable else None
         if signature is None:
             return self.run_now(operator, arguments)
         signature.ordinal = device.index

@@ -45,7 +45,10 @@ def infer(operator: Operator, arguments: Sequence[Any], numbers: Sequence[Any]) 
         ):
             return None
         try:
-            if sum(each.numel for each in layouts) <= REAL_KERNEL_LIMIT:
+            if operator.has_shape_function:  # Its real kernel is not ours to try out.
+                with fake_tensors():
+                    _note_results(signature, *_run(signature, numbers, Layout.empty))
+            elif sum(each.numel for each in layouts) <= REAL_KERNEL_LIMIT:
                 _note_results(signature, *_run_on_placeholders(signature, numbers))
             else:
                 _check_dtypes(signature, numbers)

@@ -30,7 +30,7 @@ class Signature:
 
     def __init__(self, operator: Operator, arguments: Sequence[Any]) -> None:
         self.operator = operator
-        self.counter = metrics.counter(f"lazy::{operator.family}")
+        self.counter = metrics.counter(f"lazy::{operator.family.rpartition('::')[2]}")
         self.default_dtype = torch.get_default_dtype()
         self.arguments: list[Any] = []
         """The constants, with a gap for each operand."""
@@ -94,6 +94,8 @@ class Signature:
 
     def _can_fail(self) -> bool:
         family = self.operator.family
+        if self.operator.has_shape_function:
+            return True
         if family in op_tables.INTEGER_DIVISIONS:
             made = [*self.results, *(self.operands[i] for i in self.written)]
             return not any(each.dtype.is_floating_point or each.dtype.is_complex for each in made)

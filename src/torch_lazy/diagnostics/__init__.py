@@ -1,0 +1,4 @@
+"""Reports on what the device does.
+
+Imports every package but `integrations` and `testing`.
+"""
