@@ -134,11 +134,9 @@ class Aliasing(RuleBasedStateMachine):
 
     @rule(i=picks, j=picks, op=st.sampled_from(PURE[:2]))
     def same_op_wired_both_ways(self, i, j, op):
-        for first, second in ((0, 1), (1, 0)):
+        for wired in (lambda x, y: op(x, y, 0), lambda x, y: op(y, x, 0)):
             mark_step()
-            self.both(
-                lambda *xs: op(*[(xs[0] * 2, xs[1] * 2)[k] for k in (first, second)], 0), i, j
-            )
+            self.both(lambda x, y, wired=wired: wired(x * 2, y * 2), i, j)
         mark_step()
 
     @rule(i=picks, j=picks)

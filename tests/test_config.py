@@ -46,7 +46,8 @@ def test_the_environment_may_name_a_backend_that_is_registered_later():
                 return graph.to_fx()
 
         torch_lazy.register_backend("late", Late)
-        print(torch.ones(1, device="lazy").item(), torch_lazy.metrics.counter_value("BackendCompile"))
+        x = torch.ones(1, device="lazy")
+        print(x.item(), torch_lazy.metrics.counter_value("BackendCompile"))
         """,
         TORCH_LAZY_BACKEND="late",
         TORCH_LAZY_COMPILE="blocking",
