@@ -24,8 +24,11 @@ lint: .venv/has-dev
 conformance: .venv/has-testing
 	$(BIN)/python -m torch_lazy.testing --backend $(BACKEND) $(ARGS)
 
-bench: .venv/has-examples
-	$(BIN)/python benchmarks/recording.py $(ARGS)
+# To compare with PyTorch/XLA, name its environment: make bench ARGS="--torch-xla ENV/bin/python"
+bench: .venv/has-dev
+	$(BIN)/python benchmarks/recording.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/training.py $(ARGS)
 
 # Installs a wheel and a git URL, each into a new environment, and runs them outside the checkout.
 test-install:

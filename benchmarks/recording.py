@@ -5,12 +5,11 @@ turns step by step on one core, so that a change in the machine's speed reaches 
 """
 
 import argparse
-import json
 import os
-import statistics
-import subprocess
 import sys
 import time
+
+from turns import serve, spread, take_turns
 
 LINKS = 250
 OPS = 4 * LINKS
@@ -23,23 +22,23 @@ def chain(x, y):
     return y
 
 
-def serve(device: str, cut) -> None:
-    """For each line of input, time one step and print its figures. `cut` gives figures too."""
+def timed_steps(device: str, cut):
+    """Each step's figures. `cut` may give some too."""
     import torch
 
     torch.manual_seed(0)
     x, start = torch.rand(4, 4), torch.rand(4, 4)
     expected = chain(x, start)
     on_device = x.to(device), start.to(device)
-    for _ in sys.stdin:
+    while True:
         t0 = time.perf_counter()
         y = chain(*on_device)
         figures = {"record": (time.perf_counter() - t0) / OPS * 1e6} | (cut() or {})
         torch.testing.assert_close(y.cpu(), expected)
-        print(json.dumps(figures), flush=True)
+        yield figures
 
 
-def serve_ours() -> None:
+def our_steps():
     import torch  # noqa: F401
 
     t0 = time.perf_counter()
@@ -71,42 +70,21 @@ def serve_ours() -> None:
     torch_lazy.register_backend("timed", Timed)
     torch_lazy.config.backend = "timed"
     torch_lazy.config.compile = "blocking"
-    serve("lazy", cut)
+    return timed_steps("lazy", cut)
 
 
-def serve_ltc() -> None:
+def ltc_steps():
     import torch._lazy.ts_backend
 
     torch._lazy.ts_backend.init()
-    serve("lazy", lambda: torch._lazy.mark_step(wait=True))
+    return timed_steps("lazy", lambda: torch._lazy.mark_step(wait=True))
 
 
 SYSTEMS = {
-    "torch_lazy": serve_ours,
-    "torch._lazy": serve_ltc,
-    "eager": lambda: serve("cpu", lambda: None),
+    "torch_lazy": our_steps,
+    "torch._lazy": ltc_steps,
+    "eager": lambda: timed_steps("cpu", lambda: None),
 }
-
-
-def take_turns(steps: int) -> dict[str, list[dict[str, float]]]:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    workers = {
-        name: subprocess.Popen([sys.executable, __file__, "--serve", name], **pipes)
-        for name in SYSTEMS
-    }
-    results = {name: [] for name in SYSTEMS}
-    for _ in range(WARM_UP + steps):
-        for name, worker in workers.items():
-            print(file=worker.stdin, flush=True)
-            results[name].append(json.loads(worker.stdout.readline()))
-    for worker in workers.values():
-        worker.communicate()
-    return {name: figures[WARM_UP:] for name, figures in results.items()}
-
-
-def show(label: str, values: list[float], unit: str = "") -> None:
-    low, median, high = statistics.quantiles(values, n=4)
-    print(f"{label:<28}{median:7.2f} {unit:<9}(quartiles {low:.2f} and {high:.2f})")
 
 
 def main() -> None:
@@ -115,23 +93,23 @@ def main() -> None:
     parser.add_argument("--serve", choices=SYSTEMS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        SYSTEMS[args.serve]()
+        serve(SYSTEMS[args.serve]())
         return
 
     if sys.platform == "linux":
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    results = take_turns(args.steps)
-    record = {name: [step["record"] for step in steps] for name, steps in results.items()}
-    show("Recording, torch_lazy", record["torch_lazy"], "us an op")
-    show("Recording, torch._lazy", record["torch._lazy"], "us an op")
-    show("Running, eager", record["eager"], "us an op")
+    commands = {name: [sys.executable, __file__, "--serve", name] for name in SYSTEMS}
+    results = take_turns(commands, WARM_UP + args.steps)
+    record = {name: [x["record"] for x in steps[WARM_UP:]] for name, steps in results.items()}
+    for name, times in record.items():
+        print(f"{name:<26}{spread(times)} us an op")
     pairs = zip(record["torch_lazy"], record["torch._lazy"], strict=True)
-    show("torch_lazy / torch._lazy", [ours / theirs for ours, theirs in pairs])
-    show("A cache hit adds", [step["hit"] for step in results["torch_lazy"]], "us an op")
-    alone = subprocess.check_output(
-        [sys.executable, __file__, "--serve", "torch_lazy"], input=b"\n"
-    )
-    print(f"{'import torch_lazy adds':<28}{json.loads(alone)['import']:7.2f} s")
+    print(f"{'torch_lazy / torch._lazy':<26}{spread([ours / theirs for ours, theirs in pairs])}")
+    hits = [step["hit"] for step in results["torch_lazy"][WARM_UP:]]
+    print(f"{'A cache hit adds':<26}{spread(hits)} us an op")
+    # Above, three processes were starting at once on one core.
+    alone = take_turns({"alone": commands["torch_lazy"]}, 1)["alone"][0]
+    print(f"{'import torch_lazy adds':<26}{alone['import']:.2f} s")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ import torch
 import transformers
 from torch import nn
 
-import torch_lazy
-
 
 def llama(width=32, layers=2, batch=2, length=12, vocabulary=96):
     config = transformers.LlamaConfig(
@@ -74,7 +72,7 @@ def conv_net(width=8, batch=4, size=12):
 MODELS = {"llama": llama, "bert": bert, "conv_net": conv_net}
 
 
-def training_losses(build, device, steps, end_step=torch_lazy.mark_step):
+def training_losses(build, device, steps, end_step=lambda: torch.lazy.mark_step()):
     """Yields each step's loss. The step has clipping, AdamW and a learning-rate schedule."""
     torch.manual_seed(0)
     model, next_batch = build()

@@ -170,7 +170,7 @@ def test_unsupported_nodes_run_on_the_fallback_device_and_are_counted(base):
 
     backend = install(Partial())
     assert_matches_eager(descend)
-    assert (count("aten::sigmoid"), count("aten::cumsum")) == (4, 8)
+    assert (count("aten::sigmoid"), count("aten::cumsum")) == (4, 4)
     assert fallbacks() == ["aten::cumsum", "aten::sigmoid"]
     assert len(compiled) == 2
     assert all(backend.supports(node) for graph in compiled for node in graph.nodes)

@@ -1,5 +1,6 @@
 """Errors that depend on data, interrupts, threads and exit: nothing aborts and nothing is lost."""
 
+import gc
 import signal
 import sys
 import threading
@@ -202,6 +203,26 @@ def test_an_interrupt_at_any_call_gives_no_wrong_value(backend):
         outcomes.add(outcome)
     assert outcomes == {(4, 4), (6, 4), (6, 8)}
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_finalizer_may_use_the_device_during_a_cut(backend, reads):
+    total = torch.zeros(()).to(LAZY)
+
+    class Garbage:
+        def __del__(self):
+            total.add_(10)
+            if reads:
+                total.item()
+
+    for _ in range(3):
+        cycle = Garbage()
+        cycle.itself = cycle
+        del cycle
+        total.add_(1)
+        mark_step()
+    gc.collect()
+    assert total.item() == 33
 
 
 def test_threads_record_and_cut_at_once(backend):

@@ -307,8 +307,8 @@ def test_a_moving_index_costs_one_more_compile():
 def test_the_collector_does_not_change_the_graph(collect_on):
     use("checking")
     garbage_waits_for_the_collector(LAZY, collect_on)
-    assert count("UncachedCompile") == 1
-    assert count("BackendCompile") == 1
+    assert (count("UncachedCompile"), count("BackendCompile")) == (1, 1)
+    assert len(CheckingBackend.graphs[0].outputs) == 1
 
 
 def test_logging_computes_nothing_twice_and_repr_compiles_nothing():

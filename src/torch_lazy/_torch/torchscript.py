@@ -38,7 +38,8 @@ class GraphBuilder:
 
     def add_call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Gives the result, or a tuple of them. TorchScript picks the overload by their types."""
-        schema = schema_of(op)
+        # TorchScript refuses this one overload, since it could not tell the dtype from a size.
+        schema = schema_of(aten.view_copy.dtype if op is aten.view.dtype else op)
         given = [
             *args,
             *(kwargs.get(x.name, x.default_value) for x in schema.arguments[len(args) :]),

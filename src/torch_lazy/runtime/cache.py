@@ -22,6 +22,9 @@ class Entry:
     def __init__(self, program: Program, tape: Tape) -> None:
         self.program = program
         self.sightings = 0
+        self.code: list[Any] = []
+        """The latest tape's."""
+        self._length = len(tape.code)
         self.last_used = 0
         self.outputs: set[int] = set()
         """Every changed slot that has been live at a cut."""
@@ -33,6 +36,10 @@ class Entry:
         self.backend: Backend | None = None
         self.compiled: Compiled | None = None
         self.compiles_left = 0
+
+    def describes(self, tape: Tape) -> bool:
+        """False once the tape that this was looked up for has grown or been run."""
+        return tape.code is self.code and len(tape.code) == self._length
 
     def observe(self, tape: Tape) -> bool:
         """Learn from a tape. Gives whether a new compile would differ in more than constants."""
@@ -73,6 +80,7 @@ class GraphCache:
         else:
             _known_keys.value += 1
         entry.sightings += 1
+        entry.code = tape.code
         entry.last_used = next(self._clock)
         return entry
 

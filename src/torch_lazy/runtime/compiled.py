@@ -33,7 +33,7 @@ class Compiled:
         executable: Executable,
         lowered: Lowered,
         program: Program,
-        tape: Tape,
+        numbers: Sequence[Any],
     ) -> None:
         self._name = name
         self._backend = backend
@@ -54,7 +54,6 @@ class Compiled:
         self._pick_omitted = _picker(sorted(set(program.changed) - set(lowered.output_slots)))
         self._changed = program.changed
 
-        numbers = tape.numbers
         # `==` is right for all but a few values, and compares the whole tuple in one call.
         special = {i for i in lowered.guarded if _is_special(numbers[i])}
         self._special = [(i, numbers[i]) for i in special]

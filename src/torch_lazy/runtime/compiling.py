@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch_lazy import metrics
 from torch_lazy._torch.modes import no_user_modes
@@ -24,32 +24,34 @@ if TYPE_CHECKING:
 
 
 def compile_entry(entry: Entry, tape: Tape, backend: Backend, executor: GraphExecutor) -> Compiled:
+    numbers = list(tape.numbers)  # Compiling runs finalizers, and one of them might cut.
+
     def build(graph: Graph) -> Executable:
         return _load_or_compile(graph, backend, executor, executor.graph_key(tape.device))
 
     with no_user_modes():
-        lowered = lower_for(backend, entry, tape, backend.accepts_donations)
+        lowered = _lower_for(backend, entry, numbers, tape.device.index, backend.accepts_donations)
         parts = split(lowered.graph, backend)
         if parts == [(lowered.graph, True)]:
             executable = build(lowered.graph)
         else:
             # A stage that raises must leave the inputs whole, so stages take no donations.
             if lowered.graph.donations:
-                lowered = lower_for(backend, entry, tape, donate=False)
+                lowered = _lower_for(backend, entry, numbers, tape.device.index, donate=False)
                 parts = split(lowered.graph, backend)
             executable = Staged(lowered.graph, parts, backend, build)
-    return Compiled(config.backend, backend, executable, lowered, entry.program, tape)
+    return Compiled(config.backend, backend, executable, lowered, entry.program, numbers)
 
 
-def lower_for(backend: Backend, entry: Entry, tape: Tape, donate: bool) -> Lowered:
+def _lower_for(
+    backend: Backend, entry: Entry, numbers: list[Any], ordinal: int, donate: bool
+) -> Lowered:
     """The entry's graph on the backend's device, with the decompositions that it wants."""
     # Its tracer takes a second to import.
     from torch_lazy.backends.decompose import decompose
 
-    lowered = lower(
-        entry.program, tape.numbers, entry.varying, entry.outputs, entry.dead_inputs, donate
-    )
-    device = topology.hardware_for(backend, tape.device.index)
+    lowered = lower(entry.program, numbers, entry.varying, entry.outputs, entry.dead_inputs, donate)
+    device = topology.hardware_for(backend, ordinal)
     devices = tuple(Device(*each) for each in backend.compilation_devices(device))
     graph = dataclasses.replace(lowered.graph, device=device, devices=devices)
     return dataclasses.replace(lowered, graph=decompose(graph, backend))

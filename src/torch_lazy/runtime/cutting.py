@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import warnings
 import weakref
 from typing import TYPE_CHECKING
@@ -46,13 +47,16 @@ def offer_seed(seed: int) -> None:
 def cut(tape: Tape, executor: GraphExecutor) -> None:
     """Run everything pending on a tape."""
     with lock:
-        # It repeats only if an interrupt's handler returns instead of raising.
+        # It repeats if an interrupt's handler returns, or a finalizer records during a compile.
         while tape.code:
             backend = current_backend()
             tape.release_shells()
             entry = cache.entry_for(tape, executor.graph_key(tape.device))
             try:
-                if backend is not None and _run_compiled(entry, tape, backend, executor):
+                compiled = backend and _compiled_form(entry, tape, backend, executor)
+                if not entry.describes(tape):
+                    continue
+                if backend and compiled and _run(compiled, tape, backend, executor):
                     continue
             except Exception as error:
                 _recover(error, entry, tape, backend)
@@ -68,10 +72,7 @@ def raise_failure(tape: Tape) -> None:
         raise failure.error()
 
 
-def _run_compiled(entry: Entry, tape: Tape, backend: Backend, executor: GraphExecutor) -> bool:
-    compiled = _compiled_form(entry, tape, backend, executor)
-    if compiled is None:
-        return False
+def _run(compiled: Compiled, tape: Tape, backend: Backend, executor: GraphExecutor) -> bool:
     if _seeded is not None and backend not in _seeded:
         backend.set_seed(_seed)
         _seeded.add(backend)
@@ -91,7 +92,7 @@ def _interpret(entry: Entry, tape: Tape) -> Failure | None:
 
 def _recover(error: Exception, entry: Entry, tape: Tape, backend: Backend | None) -> None:
     """Compiling or running raised. Get the results from the interpreter, and then report it."""
-    failure = _interpret(entry, tape) if tape.code else None
+    failure = _interpret(entry, tape) if entry.describes(tape) else None
     if failure is not None and entry.compiled is not None:
         return  # The data was at fault, not the backend.
     entry.compiled, entry.compiles_left = None, 0
@@ -121,16 +122,23 @@ def _compiled_form(
         entry.compiles_left = MAX_COMPILES_PER_GRAPH
     if entry.compiled is not None and entry.compiled.fits(tape):
         return entry.compiled
-
-    worthwhile = entry.observe(tape) or entry.compiled is None
-    if config.compile == "blocking":
-        due = True
-    elif backend.may_interpret:
-        due = entry.sightings > 1 and worthwhile and entry.compiles_left > 0
-    else:
-        due = entry.compiled is not None or entry.compiles_left > 0  # Unless it has failed.
-    if not due:
+    at_first_sight = config.compile == "blocking" or not backend.may_interpret
+    if entry.sightings == 1 and not at_first_sight:
         return None
+    # It has failed, or it changes too often, which is no reason to download a model.
+    given_up = entry.compiles_left <= 0 and (entry.compiled is None or backend.may_interpret)
+    if given_up and config.compile != "blocking":
+        return None
+
+    # Results that only young garbage holds must not become outputs, or what is compiled would
+    # depend on when the collector last ran.
+    gc.collect(1)
+    if not entry.describes(tape):
+        return None
+    if entry.compiled is not None and entry.compiled.fits(tape):
+        return entry.compiled
+    if not (entry.observe(tape) or entry.compiled is None or at_first_sight):
+        return None  # Only a constant that cannot become an input differs.
     entry.compiled = None
     entry.compiled = compile_entry(entry, tape, backend, executor)
     entry.compiles_left -= 1

@@ -1,7 +1,8 @@
-"""Holding Ctrl-C back while buffers are half updated."""
+"""Holding back Ctrl-C and finalizers, which may run any code, while buffers are half updated."""
 
 # The `signal` module's wrappers convert handlers to enums, which costs more than a small cut.
 import _signal  # type: ignore[import-not-found]
+import gc
 import threading
 from types import FrameType
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 class HeldInterrupt:
     """Notes a SIGINT in `arrived`, and gives it to the usual handler on leaving."""
 
-    __slots__ = ("_frame", "_handler", "arrived")
+    __slots__ = ("_collecting", "_frame", "_handler", "arrived")
 
     def __enter__(self) -> "HeldInterrupt":
         self.arrived = False
@@ -20,12 +21,16 @@ class HeldInterrupt:
             if callable(handler):
                 self._handler = handler
                 _signal.signal(_signal.SIGINT, self._note)
+        self._collecting = gc.isenabled()
+        gc.disable()
         return self
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.arrived, self._frame = True, frame
 
     def __exit__(self, *error: object) -> None:
+        if self._collecting:
+            gc.enable()
         if self._handler is not None:
             _signal.signal(_signal.SIGINT, self._handler)
             if self.arrived:
