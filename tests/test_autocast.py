@@ -58,7 +58,7 @@ class FirstCast(TorchDispatchMode):
 
 def first_cast(op, dtype):
     x = torch.ones(1, 1, dtype=dtype)
-    fillers = {"Tensor": x, "List[Tensor]": [x], "List[int]": [1], "str": "", "bool": False}
+    fillers = {"Tensor": x, "List[Tensor]": [x], "List[int]": [1], "str": "N", "bool": False}
     arguments = {
         each.name: None if "Optional" in str(each.type) else fillers.get(str(each.type), 1)
         for each in op._schema.arguments

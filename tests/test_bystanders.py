@@ -49,8 +49,11 @@ def scripted(x):
 
 assert torch.jit.script(scripted)(torch.ones(1)).item() == 0
 
+traces_availability = torch.__version__ >= (2, 13)
+
 def f(x):
-    assert torch.amp.is_autocast_available("cpu")
+    if traces_availability:
+        assert torch.amp.is_autocast_available("cpu")
     with torch.autocast("cpu"):
         y = x @ x
         if torch.is_autocast_enabled("cpu"):
