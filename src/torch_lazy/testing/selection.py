@@ -7,8 +7,6 @@ from typing import TypeVar
 
 import torch
 
-from torch_lazy.testing.case import Case
-
 DTYPES = ("float32", "float64", "bfloat16", "int64", "bool", "complex64")
 
 _Item = TypeVar("_Item")
@@ -27,7 +25,7 @@ class Selection:
         wanted = [getattr(torch, name) for name in self.dtypes]
         return [dtype for dtype in wanted if dtype in set(supported)]
 
-    def choose(self, name: str, groups: Iterable[list[Case]]) -> list[Case]:
+    def choose(self, name: str, groups: Iterable[list[_Item]]) -> list[_Item]:
         """Cases from groups of one dtype and form, spread over as many groups as the limits allow.
 
         The first two groups go first: they are float32's values and gradients.

@@ -4,12 +4,12 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from torch_lazy._torch.suites import module_db, noncontiguous_like, op_db, optim_db
-from torch_lazy.testing.case import Case, fixed_like, gradients, map_leaves, place
+from torch_lazy.testing.case import CPU, Case, fixed_like, gradients, map_leaves, place, tensors_in
 from torch_lazy.testing.selection import Selection
 
 # They grow a tensor, and leave the new part uninitialised.
@@ -20,6 +20,9 @@ _HOST_ARGUMENTS = frozenset({"tensor_split"})
 _ADDRESS_STORAGE = ("as_strided", "resize_")
 _OPTIMIZER_STEPS = 3
 
+Group: TypeAlias = list[Callable[[], Case | None]]
+"""The cases of one dtype and form. There are thousands, so each is made only if it is chosen."""
+
 
 @dataclass(frozen=True, slots=True)
 class Subject:
@@ -28,19 +31,19 @@ class Subject:
     suite: str
     name: str
     info: Any
-    groups: Callable[[Any, torch.dtype], Iterator[list[Case]]]
-    """Its cases of one dtype: a list for each form."""
+    groups: Callable[[Any, torch.dtype], Iterator[Group]]
     errors: Callable[[Any], Iterator[Case]]
     dtypes: frozenset[torch.dtype]
 
     def cases(self, selection: Selection) -> list[Case]:
-        groups: list[list[Case]] = []
+        groups: list[Group] = []
         for dtype in selection.dtypes_among(self.dtypes):
             torch.default_generator.manual_seed(selection.seed)
             groups += self.groups(self.info, dtype)
         torch.default_generator.manual_seed(selection.seed)
         errors = list(self.errors(self.info))
-        return selection.choose(self.name, groups) + selection.choose(self.name, [errors])
+        made = [make() for make in selection.choose(self.name, groups)]
+        return [*filter(None, made), *selection.choose(self.name, [errors])]
 
 
 def subjects() -> list[Subject]:
@@ -75,19 +78,18 @@ def _strided(tree: Any) -> Any:
     return map_leaves(spread, tree)
 
 
-def _op_groups(op: Any, dtype: torch.dtype) -> Iterator[list[Case]]:
-    def group(form: str, program: Any, samples: list[Any], prepare: Any = None) -> list[Case]:
-        has_values = not (op.has_nondeterministic_output or op.name in _UNINITIALISED)
-        return [
-            Case(
-                _label(dtype, form, i),
-                dtype,
-                prepare(_op_inputs(op, sample)) if prepare else _op_inputs(op, sample),
-                functools.partial(program, op, sample),
-                has_values,
-            )
-            for i, sample in enumerate(samples)
-        ]
+def _op_groups(op: Any, dtype: torch.dtype) -> Iterator[Group]:
+    has_values = not (op.has_nondeterministic_output or op.name in _UNINITIALISED)
+
+    def group(form: str, program: Any, samples: list[Any], prepare: Any = dict) -> Group:
+        def make(index: int, sample: Any) -> Case | None:
+            inputs = prepare(_op_inputs(op, sample))
+            if form.endswith("out=") and not _add_out(op, sample, inputs, form == "empty out="):
+                return None
+            run = functools.partial(program, op, sample)
+            return Case(_label(dtype, form, index), dtype, inputs, run, has_values)
+
+        return [functools.partial(make, i, sample) for i, sample in enumerate(samples)]
 
     samples = list(op.sample_inputs("cpu", dtype, set_seed=False))
     yield group("plain", _plain, samples)
@@ -99,8 +101,8 @@ def _op_groups(op: Any, dtype: torch.dtype) -> Iterator[list[Case]]:
     if op.inplace_variant is not None:
         yield group("in-place", _in_place, [x for x in samples if not x.broadcasts_input])
     if op.supports_out:
-        yield group("out=", functools.partial(_into, _gapped_like), samples)
-        yield group("empty out=", functools.partial(_into, lambda x: x.new_empty(0)), samples)
+        yield group("out=", _plain, samples)
+        yield group("empty out=", _plain, samples)
 
 
 def _op_errors(op: Any) -> Iterator[Case]:
@@ -117,9 +119,9 @@ def _op_inputs(op: Any, sample: Any) -> Any:
     return {"self": sample.input, "args": args, "kwargs": dict(sample.kwargs)}
 
 
-def _call(function: Any, op: Any, sample: Any, inputs: Any, **more: Any) -> Any:
+def _call(function: Any, op: Any, sample: Any, inputs: Any) -> Any:
     args = sample.args if op.name in _HOST_ARGUMENTS else inputs["args"]
-    return function(inputs["self"], *args, **inputs["kwargs"], **more)
+    return function(inputs["self"], *args, **inputs["kwargs"])
 
 
 def _plain(op: Any, sample: Any, inputs: Any, device: torch.device) -> Any:
@@ -138,26 +140,45 @@ def _in_place(op: Any, sample: Any, inputs: Any, device: torch.device) -> Any:
     return _call(op.inplace_variant, op, sample, inputs)
 
 
-def _into(make: Any, op: Any, sample: Any, inputs: Any, device: torch.device) -> Any:
-    cpu = torch.device("cpu")
-    example = _plain(op, sample, place(_op_inputs(op, sample), cpu), cpu)
-    single = isinstance(example, torch.Tensor)
-    out = place(make(example) if single else tuple(map(make, example)), device)
-    return {"returned": _call(op.op, op, sample, inputs, out=out), "out": out}
+def _add_out(op: Any, sample: Any, inputs: Any, empty: bool) -> bool:
+    """Give the call its `out=` tensors: empty, or with gaps. False if eager is no oracle for it."""
+
+    def make(example: torch.Tensor) -> torch.Tensor:
+        if empty:
+            return example.new_empty(0)
+        return example.new_full((*example.shape, 2), 3)[..., 1]
+
+    def run() -> Any:
+        torch.default_generator.manual_seed(0)
+        return _plain(op, sample, place(inputs, CPU), CPU)
+
+    try:
+        examples = tensors_in(plain := run())
+        outs = tuple(map(make, examples))
+    except Exception:
+        return False
+    inputs["kwargs"]["out"] = outs[0] if isinstance(plain, torch.Tensor) else outs
+    if empty or op.has_nondeterministic_output:
+        return True
+    try:
+        written = tensors_in(run())
+    except Exception:
+        return True  # Then the lazy device must refuse it too.
+    # A few CPU kernels, such as GELU's, ignore the gaps and so contradict their own plain form.
+    return all(
+        a.shape == b.shape and a.allclose(b, rtol=0.1, atol=0.1, equal_nan=True)
+        for a, b in zip(written, examples, strict=True)
+    )
 
 
-def _gapped_like(example: torch.Tensor) -> torch.Tensor:
-    """Non-contiguous, and holding values that a missed write would leave behind."""
-    return example.new_full((*example.shape, 2), 3)[..., 1]
-
-
-def _module_groups(info: Any, dtype: torch.dtype) -> Iterator[list[Case]]:
+def _module_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
     for form, training in (("eval", False), ("training", True), ("non-contiguous", True)):
         samples = info.module_inputs_func(
             info, device="cpu", dtype=dtype, requires_grad=training, training=training
         )
         yield [
-            Case(
+            functools.partial(
+                Case,
                 _label(dtype, form, i),
                 dtype,
                 (_strided if form == "non-contiguous" else dict)(_forward_inputs(sample)),
@@ -202,7 +223,7 @@ def _run_module(
     }
 
 
-def _optim_groups(info: Any, dtype: torch.dtype) -> Iterator[list[Case]]:
+def _optim_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
     if dtype.is_complex and not info.supports_complex:
         return
     forms: dict[str, dict[str, bool]] = {"default": {}}
@@ -213,7 +234,8 @@ def _optim_groups(info: Any, dtype: torch.dtype) -> Iterator[list[Case]]:
     parameters = [torch.randn(shape, dtype=dtype).requires_grad_() for shape in ((4, 3), (2, 5))]
     for form, flags in forms.items():
         yield [
-            Case(
+            functools.partial(
+                Case,
                 _label(dtype, form, i),
                 dtype,
                 parameters,
