@@ -64,13 +64,19 @@ HOST_ARGUMENTS = {
 INTEGER_DIVISIONS = frozenset({"div", "floor_divide", "fmod", "remainder"})
 """They fail on a zero divisor when their result is an integer."""
 
+CONVERTS_SCALARS = frozenset({
+    "clamp", "clamp_max", "clamp_min", "constant_pad_nd", "fill", "full", "hardtanh", "index_fill",
+    "linspace", "masked_fill", "scalar_tensor", "scatter", "threshold",
+})  # fmt: skip
+"""They convert scalars to the result's dtype, and fail on one that does not fit it."""
+
 CAN_FAIL = frozenset({
     # An index may be out of range.
     "embedding", "embedding_dense_backward", "embedding_renorm", "gather", "index", "index_add",
     "index_copy", "index_fill", "index_put", "_index_put_impl", "index_reduce", "index_select",
     "masked_scatter", "max_unpool2d", "max_unpool3d", "multi_margin_loss",
     "multi_margin_loss_backward", "multilabel_margin_loss_forward",
-    "multilabel_margin_loss_backward", "fractional_max_pool3d_backward", "nll_loss_backward",
+    "multilabel_margin_loss_backward", "nll_loss_backward",
     "nll_loss_forward", "nll_loss2d_backward", "nll_loss2d_forward", "put", "scatter",
     "scatter_add", "scatter_reduce", "take", "_unsafe_index", "_unsafe_index_put",
     "_embedding_bag", "_embedding_bag_forward_only", "segment_reduce", "searchsorted",

@@ -89,7 +89,10 @@ class Recorder:
         buffers: Sequence[Any],
         numbers: Sequence[Any],
     ) -> Any:
-        """Record an op that writes to its arguments or has several results."""
+        """Record an op that writes to its arguments, has several results or limits its scalars."""
+        unusual = signature.limits is not None and not signature.within_limits(numbers)
+        if unusual and shapes.infer(self.operator, arguments, numbers) is None:
+            return self.run_now(self.operator, arguments)
         for i in signature.written:
             if buffers.count(buffers[i]) > 1 and writes_overlap(signature, buffers, numbers):
                 return self.run_now(self.operator, arguments)

@@ -84,9 +84,10 @@ def _filled(layout: Layout, fill: int) -> torch.Tensor:
 
 
 def _identity(layout: Layout) -> torch.Tensor:
+    if len(layout.shape) < 2 or not (layout.dtype.is_floating_point or layout.dtype.is_complex):
+        return _filled(layout, 1)
     matrices = _filled(layout, 0)
-    if matrices.dim() > 1:
-        matrices.diagonal(0, -2, -1).fill_(1)
+    matrices.diagonal(0, -2, -1).fill_(1)
     return matrices
 
 
@@ -97,11 +98,13 @@ def _run_on_placeholders(
     adjust: Callable[[list[Any]], list[Any]] = list,
 ) -> tuple[list[Any], Any]:
     # Zero is a valid index, one a valid divisor and pivot, and the identity can be factored.
-    with contextlib.suppress(Exception):
-        return _run(signature, numbers, lambda layout: _filled(resize(layout), 0), adjust)
-    with contextlib.suppress(Exception):
-        return _run(signature, numbers, lambda layout: _filled(resize(layout), 1), adjust)
-    return _run(signature, numbers, lambda layout: _identity(resize(layout)), adjust)
+    makers = [lambda x: _filled(resize(x), 0), lambda x: _filled(resize(x), 1)]
+    # Not every kernel checks its pivots before LAPACK writes through them.
+    has_pivots = any(each.name.endswith("pivots") for each in signature.operator.parameters)
+    for make in makers[has_pivots:]:
+        with contextlib.suppress(Exception):
+            return _run(signature, numbers, make, adjust)
+    return _run(signature, numbers, lambda x: _identity(resize(x)), adjust)
 
 
 def _check_dtypes(signature: Signature, numbers: Sequence[Any]) -> None:

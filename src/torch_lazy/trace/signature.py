@@ -1,5 +1,6 @@
 """An op with everything about one call of it that decides the results' layouts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +25,20 @@ class Signature:
     """Made once per distinct call, and hashed by identity: the graph's key is made of these."""
 
     __slots__ = (
-        "arguments", "can_fail", "counter", "default_dtype", "operands", "operator", "ordinal",
-        "places", "resized", "result", "results", "returns", "written",
+        "arguments",
+        "can_fail",
+        "counter",
+        "default_dtype",
+        "limits",
+        "operands",
+        "operator",
+        "ordinal",
+        "places",
+        "resized",
+        "result",
+        "results",
+        "returns",
+        "written",
     )  # fmt: skip
 
     def __init__(self, operator: Operator, arguments: Sequence[Any]) -> None:
@@ -49,6 +62,8 @@ class Signature:
         self.resized: dict[int, Layout] = {}
         """By argument position: the layout that an `out=` tensor must be given first."""
         self.can_fail = False
+        self.limits: tuple[float, float] | None = None
+        """Set where a scalar outside this range may be an error, though others were not."""
         self.ordinal = 0
         """Of the device that the call is on."""
         self._describe(arguments)
@@ -88,17 +103,60 @@ class Signature:
 
     def set_returns(self, returns: Any, results: Sequence[Layout]) -> None:
         self.returns, self.results = returns, tuple(results)
-        if isinstance(returns, Layout) and not self.written:
+        made = [*self.results, *(self.operands[i] for i in self.written)]
+        self.can_fail = self._can_fail(made)
+        if made and any(isinstance(each, Number) for each in self.operands):
+            self.limits = self._limits(made[0].dtype)
+        if isinstance(returns, Layout) and not self.written and self.limits is None:
             self.result = returns
-        self.can_fail = self._can_fail()
 
-    def _can_fail(self) -> bool:
+    def within_limits(self, numbers: Sequence[Any]) -> bool:
+        assert self.limits is not None
+        low, high = self.limits
+        for operand, number in zip(self.operands, numbers, strict=True):
+            if operand.__class__ is Number:
+                parts = (number.real, number.imag) if isinstance(number, complex) else (number,)
+                for part in parts:
+                    # A float dtype also holds the infinities and NaN.
+                    if not low <= part <= high and (isinstance(high, int) or math.isfinite(part)):
+                        return False
+        return True
+
+    def _limits(self, dtype: torch.dtype) -> tuple[float, float] | None:
+        family = self.operator.family
+        if family in op_tables.CONVERTS_SCALARS:
+            return value_range(dtype)
+        if dtype.is_floating_point or dtype.is_complex:
+            return None
+        if family == "pow":
+            return 0, math.inf
+        # A divisor may wrap round to zero.
+        return value_range(dtype) if family in op_tables.INTEGER_DIVISIONS else None
+
+    def _can_fail(self, made: Sequence[Layout]) -> bool:
         family = self.operator.family
         if self.operator.has_shape_function:
             return True
         if family in op_tables.INTEGER_DIVISIONS:
-            made = [*self.results, *(self.operands[i] for i in self.written)]
             return not any(each.dtype.is_floating_point or each.dtype.is_complex for each in made)
+        if family == "masked_fill":
+            value = self.operands[2]
+            return isinstance(value, Layout) and may_overflow(value.dtype, made[0].dtype)
         return family in op_tables.CAN_FAIL or bool(
             self.operator.named(self.arguments).get("check_errors")
         )
+
+
+def value_range(dtype: torch.dtype) -> tuple[float, float] | None:
+    """The least and greatest finite values, or None if every number converts to the dtype."""
+    if dtype is torch.bool:
+        return None
+    info = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
+    return info.min, info.max
+
+
+def may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
+    given, held = value_range(source), value_range(target)
+    if given is None or held is None:
+        return False
+    return given[0] < held[0] or given[1] > held[1] or (source.is_complex and not target.is_complex)

@@ -15,6 +15,7 @@ from torch_lazy._torch.dispatch import aten
 from torch_lazy.graph.node import Value
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.lowering.builder import Builder, rule_for
+from torch_lazy.trace.signature import may_overflow, value_range
 
 
 class Checks:
@@ -34,7 +35,7 @@ class Checks:
         self.require(holds)
         return self.b.call(aten.where.self, holds, value, self.b.full((), otherwise, value.dtype))
 
-    def between(self, value: Value, low: int, high: int) -> Value:
+    def between(self, value: Value, low: float, high: float) -> Value:
         above, below = (
             self.b.call(aten.ge.Scalar, value, low),
             self.b.call(aten.le.Scalar, value, high),
@@ -86,6 +87,23 @@ def _along_dim(c: Checks, a: Arguments) -> None:
 def _index_fill(c: Checks, a: Arguments) -> None:
     size = _size(a["self"], a["dim"])
     a["index"] = c.index(a["index"], -size, size)
+    _fill_value(c, a)
+
+
+@rule_for(RULES, "masked_fill")
+def _fill_value(c: Checks, a: Arguments) -> None:
+    value, dtype = a["value"], a["self"].dtype
+    if not isinstance(value, Value) or not may_overflow(value.dtype, dtype):
+        return
+    # Stricter than eager for a complex value, which costs only a run on the interpreter.
+    real = c.b.cast(value, torch.float64)
+    if value.dtype.is_complex:
+        c.require(c.b.call(aten.eq.Tensor, value, real))
+    fits = c.between(real, *map(float, value_range(dtype) or ()))
+    if dtype.is_floating_point or dtype.is_complex:
+        fits = c.b.call(aten.logical_or.default, fits, c.b.call(aten.isinf.default, real))
+    c.require(fits)
+    a["value"] = c.b.cast(value, dtype)
 
 
 @rule_for(RULES, "take", "put")
@@ -155,6 +173,10 @@ def _divisor(c: Checks, a: Arguments) -> None:
         if divisor:
             return
         divisor = c.b.full((), 0, torch.int64)
+    dividend = a["self"]
+    # A 0-d divisor takes the dividend's dtype, in which it may be zero.
+    if isinstance(dividend, Value) and dividend.shape and not divisor.shape:
+        divisor = divisor if dividend.dtype is torch.bool else c.b.cast(divisor, dividend.dtype)
     a["other"] = c.keep_if(c.b.call(aten.ne.Scalar, divisor, 0), divisor, 1)
 
 
