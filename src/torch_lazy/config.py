@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal
 
+VERSION = "0.1.0"
+
 _DEFAULTS = {
     "backend": "inductor",
     "compile": "background",

@@ -6,7 +6,6 @@ be private to its user. They are disposable: any trouble costs a warning or a co
 
 import contextlib
 import hashlib
-import importlib.metadata
 import os
 import platform
 import tempfile
@@ -16,7 +15,7 @@ from pathlib import Path
 import torch
 
 from torch_lazy.backends.base import Backend
-from torch_lazy.config import config
+from torch_lazy.config import VERSION, config
 from torch_lazy.graph import Graph
 
 MAX_BYTES = 2 << 30
@@ -32,7 +31,7 @@ def key_for(graph: Graph, backend: Backend, executor_key: str) -> str:
         "default dtype": torch.get_default_dtype(),
         "backend": (config.backend, type(backend).__qualname__, backend.cache_key()),
         "executor": executor_key,
-        "versions": (importlib.metadata.version("torch-lazy"), str(torch.__version__)),
+        "versions": (VERSION, str(torch.__version__)),
         "processor": (platform.machine(), sorted(torch.cpu.get_capabilities().items())),
     }
     return hashlib.sha256(repr(parts).encode()).hexdigest()

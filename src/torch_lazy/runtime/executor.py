@@ -155,8 +155,8 @@ def wait_for(chosen: Sequence[Tape]) -> None:
     """Wait for the graphs that have been cut on these tapes, and raise if one failed."""
     with lock:
         for tape in chosen:
-            while tape.in_flight:
-                resident = tape.in_flight.pop()
+            for resident in list(tape.in_flight):
+                tape.in_flight.discard(resident)
                 resident.backend.wait(resident.data)
             cutting.raise_failure(tape)
 
