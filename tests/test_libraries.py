@@ -87,6 +87,19 @@ def test_trainer_evaluates_and_resumes(tiny_model, tmp_path):
     assert_same(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), whole)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_trainer_in_mixed_precision(tiny_model, tmp_path, monkeypatch, name, dtype):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", name)
+    model, seen = transformers.AutoModelForCausalLM.from_pretrained(tiny_model), set()
+    model.lm_head.register_forward_hook(lambda _, args, y: seen.add((y.device.type, y.dtype)))
+    data = [{"input_ids": each, "labels": each} for each in torch.randint(50, (4, 6))]
+    arguments = transformers.TrainingArguments(tmp_path, learning_rate=0.02, logging_steps=1)
+    trainer = transformers.Trainer(model, arguments, train_dataset=data)
+    trainer.train()
+    first, _, last, _ = trainer.state.log_history
+    assert seen == {("lazy", dtype)} and last["loss"] < first["loss"]
+
+
 def test_from_pretrained_onto_the_device_keeps_weights_tied(tiny_model):
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(tiny_model, device_map="lazy")

@@ -119,6 +119,14 @@ def test_state_dict_opens_without_torch_lazy(tmp_path):
     assert run_script(source, STATE=str(tmp_path / "state.pt")).stdout == "12.0\n"
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_module_is_saved_from_the_device_and_loads_on_the_cpu():
+    layer, file = nn.Linear(3, 2).to(LAZY), io.BytesIO()
+    torch.jit.save(torch.jit.script(layer), file)
+    file.seek(0)
+    assert_same(torch.jit.load(file, map_location="cpu").state_dict(), layer.state_dict())
+
+
 def test_safetensors_finds_tied_weights_and_only_those(backend, tmp_path):
     def tied(device):
         model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 3), nn.Linear(3, 5))
