@@ -81,3 +81,11 @@ def test_grad_scaler_skips_overflows_and_grows(backend, kind, options, fused):
 
     assert_matches_eager(program)
     assert not fallbacks()
+
+
+def test_compiler_keeps_the_check_for_overflow(every_backend):
+    for bad in (1.0, torch.inf, -torch.inf, torch.nan):
+        grads = [torch.tensor([4.0, bad]).to(LAZY), torch.empty(0).to(LAZY)]
+        found, inverse_scale = torch.zeros(()).to(LAZY), torch.tensor(0.5).to(LAZY)
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, found, inverse_scale)
+        assert (found.item(), grads[0].tolist()[0]) == (float(bad != 1.0), 2.0)

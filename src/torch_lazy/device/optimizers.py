@@ -178,10 +178,8 @@ def _adagrad(
 
 
 def _check_and_unscale(grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    if grads:
-        # Zero times a number is zero unless the number is infinite or NaN.
-        probes = torch.stack([(grad * 0).sum(dtype=torch.float32) for grad in grads])
-        found_inf.masked_fill_(probes.isnan().any(), 1.0)
+    if peaks := [grad.abs().amax() for grad in grads if grad.numel()]:
+        found_inf.masked_fill_(~torch.stack(peaks).isfinite().all(), 1.0)
     inverse_scale = inverse_scale.reshape(())
     for grad in grads:
         with _updating([grad], None) as (grad,):
