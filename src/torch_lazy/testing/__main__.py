@@ -6,6 +6,7 @@ import fnmatch
 import pkgutil
 import random
 import sys
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,14 +54,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _choose_backend(name: str) -> None:
-    if ":" in name:
-        try:
-            register_backend(name, pkgutil.resolve_name(name))
-        except (ImportError, AttributeError) as error:
-            raise ValueError(f"cannot load the backend {name!r}: {error}") from None
-    config.backend = name
+def _configure(options: argparse.Namespace, cache_dir: Path) -> None:
+    """Only workers call this: a backend may start threads, which a fork would lose."""
+    if ":" in options.backend and config.backend != options.backend:
+        register_backend(options.backend, pkgutil.resolve_name(options.backend))
+    config.backend = options.backend
     config.compile = "blocking"
+    # An executable stored by an earlier run would hide what the backend does now.
+    config.cache_dir = cache_dir
+    if options.meta_shapes:
+        shapes.REAL_KERNEL_LIMIT = -1
+
+
+def _require_backend(options: argparse.Namespace, cache_dir: Path) -> None:
+    def attempt(index: int) -> Result:
+        try:
+            _configure(options, cache_dir)
+        except Exception as error:
+            return Result("", "", failures=[str(error)])
+        return Result("", "")
+
+    for _, outcome in workers.run_all(attempt, [0], 1, options.timeout):
+        for problem in [outcome] if isinstance(outcome, str) else outcome.failures:
+            raise ValueError(f"cannot load the backend {options.backend!r}: {problem}")
 
 
 def _chosen_subjects(options: argparse.Namespace) -> list["Subject"]:
@@ -103,6 +119,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status: 0 if all that differs is listed, and all that is listed differs."""
     parser = _parser()
     options = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory(prefix="torch_lazy_conformance_") as cache_dir:
+        return _run(parser, options, Path(cache_dir))
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace, cache_dir: Path) -> int:
     selection = Selection(options.dtypes, options.samples, options.cases, options.seed)
     settings = {
         "backend": options.backend,
@@ -112,20 +133,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     }
     tables = ["all", options.backend, *(["meta-shapes"] if options.meta_shapes else [])]
     try:
-        _choose_backend(options.backend)
+        _require_backend(options, cache_dir)
         exceptions = report.exceptions_for(tables, options.exceptions)
         subjects = _chosen_subjects(options)
         file = ResultsFile(options.results, settings)
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    if options.meta_shapes:
-        shapes.REAL_KERNEL_LIMIT = -1
 
     def is_due(subject: "Subject") -> bool:
         done = file.results.get(subject.name)
         return done is None or (options.retry and bool(done.failures))
 
     def work(index: int) -> Result:
+        _configure(options, cache_dir)
         return _check_subject(subjects[index], selection, subjects[index].name in exceptions)
 
     due = [i for i, subject in enumerate(subjects) if is_due(subject)]

@@ -1,15 +1,33 @@
 """Which cases a run takes. Every choice follows from the seed and the subject's name."""
 
+import itertools
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+
+from torch_lazy.testing.case import Case, tensors_in
 
 DTYPES = ("float32", "float64", "bfloat16", "int64", "bool", "complex64")
 
 _Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A case that is made only if it is chosen, since a subject can have thousands."""
+
+    inputs: Any
+    make: Callable[[], Case | None]
+
+    @classmethod
+    def of(cls, case: Case) -> "Candidate":
+        return cls(case.inputs, lambda: case)
+
+    def is_trivial(self) -> bool:
+        return any(each.numel() <= 1 for each in tensors_in(self.inputs)[:1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +43,21 @@ class Selection:
         wanted = [getattr(torch, name) for name in self.dtypes]
         return [dtype for dtype in wanted if dtype in set(supported)]
 
-    def choose(self, name: str, groups: Iterable[list[_Item]]) -> list[_Item]:
+    def choose(self, name: str, groups: Iterable[list[Candidate]]) -> list[Case]:
         """Cases from groups of one dtype and form, spread over as many groups as the limits allow.
 
-        The first two groups go first: they are float32's values and gradients.
+        The first two groups are float32's values and gradients. They go first, each with a sample
+        that has enough elements to show a wrong value.
         """
         rng = random.Random(f"{self.seed} {name}")
-        shuffled = [some(rng, group, self.samples) for group in groups if group]
+        shuffled = [some(rng, group, None) for group in groups if group]
+        for group in shuffled[:2]:
+            first = next((i for i, each in enumerate(group) if not each.is_trivial()), 0)
+            group.insert(0, group.pop(first))
         shuffled[2:] = some(rng, shuffled[2:], None)
-        depth = max(map(len, shuffled), default=0)
-        return [group[i] for i in range(depth) for group in shuffled if i < len(group)][
-            : self.cases
-        ]
+        depth = self.samples or max(map(len, shuffled), default=0)
+        made = (group[i].make() for i in range(depth) for group in shuffled if i < len(group))
+        return list(itertools.islice(filter(None, made), self.cases))
 
 
 def some(rng: random.Random, items: Sequence[_Item], limit: int | None) -> list[_Item]:

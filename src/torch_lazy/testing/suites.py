@@ -10,7 +10,7 @@ import torch
 
 from torch_lazy._torch.suites import module_db, noncontiguous_like, op_db, optim_db
 from torch_lazy.testing.case import CPU, Case, fixed_like, gradients, map_leaves, place, tensors_in
-from torch_lazy.testing.selection import Selection
+from torch_lazy.testing.selection import Candidate, Selection
 
 # They grow a tensor, and leave the new part uninitialised.
 _UNINITIALISED = frozenset({"resize_", "resize_as_"})
@@ -20,8 +20,8 @@ _HOST_ARGUMENTS = frozenset({"tensor_split"})
 _ADDRESS_STORAGE = ("as_strided", "resize_")
 _OPTIMIZER_STEPS = 3
 
-Group: TypeAlias = list[Callable[[], Case | None]]
-"""The cases of one dtype and form. There are thousands, so each is made only if it is chosen."""
+Group: TypeAlias = list[Candidate]
+"""The cases of one dtype and form."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +41,8 @@ class Subject:
             torch.default_generator.manual_seed(selection.seed)
             groups += self.groups(self.info, dtype)
         torch.default_generator.manual_seed(selection.seed)
-        errors = list(self.errors(self.info))
-        made = [make() for make in selection.choose(self.name, groups)]
-        return [*filter(None, made), *selection.choose(self.name, [errors])]
+        errors = list(map(Candidate.of, self.errors(self.info)))
+        return selection.choose(self.name, groups) + selection.choose(self.name, [errors])
 
 
 def subjects() -> list[Subject]:
@@ -89,12 +88,13 @@ def _op_groups(op: Any, dtype: torch.dtype) -> Iterator[Group]:
             run = functools.partial(program, op, sample)
             return Case(_label(dtype, form, index), dtype, inputs, run, has_values)
 
-        return [functools.partial(make, i, sample) for i, sample in enumerate(samples)]
+        return [Candidate(x.input, functools.partial(make, i, x)) for i, x in enumerate(samples)]
 
-    samples = list(op.sample_inputs("cpu", dtype, set_seed=False))
+    # The methods round these functions inspect the stack, which costs more than the samples do.
+    samples = list(op.sample_inputs_func(op, "cpu", dtype, False))
     yield group("plain", _plain, samples)
     if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"):
-        differentiable = op.sample_inputs("cpu", dtype, requires_grad=True, set_seed=False)
+        differentiable = op.sample_inputs_func(op, "cpu", dtype, True)
         yield group("gradient", _with_gradients, list(differentiable))
     if not op.name.startswith(_ADDRESS_STORAGE):
         yield group("non-contiguous", _plain, samples, _strided)
@@ -106,9 +106,7 @@ def _op_groups(op: Any, dtype: torch.dtype) -> Iterator[Group]:
 
 
 def _op_errors(op: Any) -> Iterator[Case]:
-    for i, each in enumerate(
-        op.error_inputs("cpu", set_seed=False) if op.error_inputs_func else ()
-    ):
+    for i, each in enumerate(op.error_inputs_func(op, "cpu") if op.error_inputs_func else ()):
         sample = each.sample_input
         program = functools.partial(_plain, op, sample)
         yield Case(f"error #{i}", None, _op_inputs(op, sample), program, error=each.error_regex)
@@ -176,9 +174,8 @@ def _module_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
         samples = info.module_inputs_func(
             info, device="cpu", dtype=dtype, requires_grad=training, training=training
         )
-        yield [
-            functools.partial(
-                Case,
+        cases = [
+            Case(
                 _label(dtype, form, i),
                 dtype,
                 (_strided if form == "non-contiguous" else dict)(_forward_inputs(sample)),
@@ -187,6 +184,7 @@ def _module_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
             for i, sample in enumerate(samples)
             if sample.forward_input is not None
         ]
+        yield list(map(Candidate.of, cases))
 
 
 def _module_errors(info: Any) -> Iterator[Case]:
@@ -233,9 +231,8 @@ def _optim_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
         forms["fused"] = {"fused": True}
     parameters = [torch.randn(shape, dtype=dtype).requires_grad_() for shape in ((4, 3), (2, 5))]
     for form, flags in forms.items():
-        yield [
-            functools.partial(
-                Case,
+        cases = [
+            Case(
                 _label(dtype, form, i),
                 dtype,
                 parameters,
@@ -244,6 +241,7 @@ def _optim_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
             )
             for i, sample in enumerate(info.optim_inputs_func(device="cpu", dtype=dtype))
         ]
+        yield list(map(Candidate.of, cases))
 
 
 def _optim_errors(info: Any) -> Iterator[Case]:

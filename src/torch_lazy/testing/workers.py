@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -29,7 +31,8 @@ class _Worker:
     def _serve(self, pipe: Connection, work: Callable[[int], Result]) -> None:
         self.pipe.close()
         os.setpgrp()  # So that a compiler that it started can be stopped with it.
-        faulthandler.enable()
+        faulthandler.enable(sys.__stderr__ or sys.stderr)
+        gc.freeze()  # Or every full collection would walk the databases.
         with contextlib.suppress(EOFError, BrokenPipeError):
             while (index := pipe.recv()) is not None:
                 pipe.send(work(index))

@@ -1,0 +1,132 @@
+"""Single operators whose recording or lowering needs special care."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CPU, LAZY, assert_matches_eager, assert_same, count, fallbacks, ramp
+
+import torch_lazy
+from torch_lazy.trace import shapes
+
+
+def gradient(function, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(function(x).sum(), x)
+
+
+def labels(x):
+    return torch.tensor([1, 0, 3, 2], device=x.device)
+
+
+def multiply_into_self(x):
+    total = x.clone()
+    return torch.addmm(total, x, x, out=total)
+
+
+@pytest.fixture(params=["real kernels", "meta kernels"])
+def either_inference(request, monkeypatch):
+    """Signatures are cached, so each way of inferring shapes gets a size of its own."""
+    if request.param == "real kernels":
+        return 4
+    monkeypatch.setattr(shapes, "REAL_KERNEL_LIMIT", -1)
+    return 5
+
+
+RECORDED = {
+    "out= that is resized": lambda x: torch.sin(x, out=x.new_empty(0)),
+    "as_strided_": lambda x: (x + 1).as_strided_((2, 2), (1, 2)),
+    "slice_scatter with gaps": lambda x: x[:, ::2].slice_scatter(x[:1, ::2] + 1, 0, 1, 2),
+    "select_scatter with gaps": lambda x: x[:, ::2].select_scatter(x[0, ::2] + 1, 0, 1),
+    "as_strided_scatter": lambda x: x.as_strided_scatter(x[:2, :2] + 1, (2, 2), (1, 3), 1),
+    "empty_strided with gaps": lambda x: x.new_empty_strided((2, 2), (6, 2)).copy_(x[:2, :2]),
+    "unbind_copy": lambda x: torch.unbind_copy(x, out=[x.new_empty(0) for _ in x]),
+    "polygamma_": lambda x: x.abs().add(1).polygamma_(1),
+    "addmm into self": multiply_into_self,
+    "cholesky": lambda x: torch.cholesky(x @ x.t() + torch.eye(len(x), device=x.device)),
+    "geqrf": lambda x: tuple(torch.geqrf(x + torch.eye(len(x), device=x.device))),
+    "histogram": lambda x: tuple(torch.histogram(x, 3)),
+    "mish": lambda x: gradient(F.mish, x),
+    "multi_margin_loss": lambda x: gradient(lambda y: F.multi_margin_loss(y[:4], labels(y)), x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
+@pytest.mark.parametrize("name", RECORDED)
+def test_recorded_without_a_cut(backend, either_inference, name):
+    x = ramp(either_inference, either_inference)
+    result = RECORDED[name](x.to(LAZY))
+    assert count("ExecuteInterpreted") + count("ExecuteCompiled") == 0
+    expected = RECORDED[name](x.clone())
+    assert_same(result, expected)
+    assert not fallbacks()
+    if isinstance(expected, torch.Tensor):
+        assert result.stride() == expected.stride()
+
+
+def test_comparisons_of_whole_tensors_do_not_fall_back(backend):
+    def program(device):
+        x = ramp(3, 4).to(device)
+        others = x + 0, x + 1e-7, x + 1, x * torch.nan
+        return [(x.equal(y), x.allclose(y)) for y in others], x.equal(x[:1]), x[:0].equal(x[3:])
+
+    assert_matches_eager(program)
+    assert not fallbacks()
+
+
+def test_an_out_that_overlaps_the_input_is_refused_before_it_is_resized():
+    x = ramp(3).to(LAZY)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        torch.kthvalue(x, 3, out=(x, torch.empty(0, dtype=torch.long, device=LAZY)))
+    assert_same(x, ramp(3))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "call", "good", "bad"),
+    [
+        (torch.float16, lambda x, n: x.masked_fill(x > 1, n), -1e4, -1e9),
+        (torch.float32, lambda x, n: x.clone().fill_(n), -torch.inf, 1e300),
+        (torch.int64, lambda x, n: x.masked_fill(x > 1, n), 2.0, torch.inf),
+        (torch.int8, lambda x, n: torch.full((3,), n, dtype=x.dtype, device=x.device), 100, 300),
+        (torch.int32, lambda x, n: F.pad(x, (1, 1), value=n), 1.0, 1e12),
+        (torch.int64, lambda x, n: x**n, 2, -1),
+        (torch.uint8, lambda x, n: x % n, 3, 256),
+    ],
+)
+def test_a_bad_scalar_raises_at_the_call_after_a_good_one(backend, dtype, call, good, bad):
+    x = torch.arange(4).to(dtype)
+    assert_same(call(x.to(LAZY), good), call(x, good))
+    assert not fallbacks()
+    with pytest.raises(RuntimeError) as eager:
+        call(x, bad)
+    with pytest.raises(RuntimeError) as lazy:
+        call(x.to(LAZY), bad)
+    assert str(lazy.value) == str(eager.value)
+
+
+def test_a_scalar_that_eager_lets_wrap_is_recorded(backend):
+    assert_matches_eager(
+        lambda device: [torch.zeros(3, dtype=torch.uint8, device=device).fill_(n) for n in (1, -1)]
+    )
+    assert not fallbacks()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "call", "good", "bad"),
+    [
+        (torch.float16, lambda x, t: x.masked_fill(x > 1, t), -torch.inf, -1e9),
+        (torch.int64, lambda x, t: x.masked_fill(x > 1, t), 2 + 0j, 1j),
+        (torch.int8, lambda x, t: x.index_fill(0, x[:1].long(), t), 100, 300),
+        (torch.uint8, lambda x, t: x % t, 3, 256),
+    ],
+)
+def test_a_bad_0d_tensor_raises_by_the_next_read(backend, dtype, call, good, bad):
+    def program(device, number):
+        return call(torch.arange(4).to(device, dtype), torch.tensor(number).to(device))
+
+    assert_same(program(LAZY, good), program(CPU, good))
+    assert backend == "interpreter" or not count("ExecuteInterpreted")
+    with pytest.raises(RuntimeError):
+        program(CPU, bad)
+    with pytest.raises(RuntimeError, match=r"test_operators\.py:\d+"):
+        program(LAZY, bad).cpu()
+    torch_lazy.mark_step(wait=True)
