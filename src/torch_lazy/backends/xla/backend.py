@@ -28,6 +28,8 @@ from torch_lazy.graph import Device, Graph, Node
 _COMPILER_OPTIONS: dict[str, str | bool] = {
     # Round to bfloat16 and float16 wherever eager does.
     "xla_allow_excess_precision": False,
+    # Otherwise XLA copies an optimizer's state before each update in place.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
 }
 
 

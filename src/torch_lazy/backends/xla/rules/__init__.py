@@ -3,9 +3,11 @@
 from torch_lazy.backends.xla.rules import (  # noqa: F401  Importing a family enters its rules.
     activations,
     attention,
+    bags,
     convolution,
     factories,
     fft,
+    grids,
     indexing,
     linalg,
     losses,

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.lax import linalg
+from jax.scipy.linalg import expm
 
 from torch_lazy.backends.xla.dtypes import cast, is_complex
 from torch_lazy.backends.xla.rules.axes import positions, take_along
-from torch_lazy.backends.xla.rules.table import Checked, Type, lowers, require
+from torch_lazy.backends.xla.rules.table import Checked, Type, computes, lowers, require
 
 
 def _adjoint(a: Array) -> Array:
@@ -131,16 +132,21 @@ def _checked_lu_solve(out: Type, factors: Array, pivots: Array, *rest: Any) -> C
     return Checked(_lu_solve(factors, pivots, *rest), (pivots > 0) & (pivots <= factors.shape[-1]))
 
 
-def _unpacked(factors: Array, pivots: Array) -> tuple[Array, Array, Array]:
+def _triangles(factors: Array) -> tuple[Array, Array]:
     rows, rank = factors.shape[-2], min(factors.shape[-2:])
-    permutation = _row_order(pivots, rows)[..., None, :] == jnp.arange(rows)[:, None]
     lower = jnp.tril(factors[..., :rank], -1) + jnp.eye(rows, rank, dtype=factors.dtype)
-    return permutation, lower, jnp.triu(factors[..., :rank, :])
+    return lower, jnp.triu(factors[..., :rank, :])
+
+
+def _unpacked(factors: Array, pivots: Array) -> tuple[Array, Array, Array]:
+    rows = factors.shape[-2]
+    return _row_order(pivots, rows)[..., None, :] == jnp.arange(rows)[:, None], *_triangles(factors)
 
 
 @lowers("lu_unpack")
 def _lu_unpack(out: Type, factors: Array, pivots: Array, data: bool, with_pivots: bool) -> Any:
-    require(with_pivots, "the pivots")
+    if not with_pivots:
+        return None, *_triangles(factors)
     return Checked(_unpacked(factors, pivots), (pivots > 0) & (pivots <= factors.shape[-2]))
 
 
@@ -181,6 +187,11 @@ def _det(out: Type, a: Array) -> tuple[Array, ...]:
 def _slogdet(out: Type, a: Array) -> tuple[Array, ...]:
     diagonal, *saved = _signed_diagonal(a)
     return jnp.sign(diagonal).prod(-1), lax.log(jnp.abs(diagonal)).sum(-1), *saved
+
+
+@computes("linalg_matrix_exp")
+def _matrix_exp(out: Type, a: Array) -> Array:
+    return expm(a, max_squarings=jnp.finfo(a.dtype).maxexp)
 
 
 @lowers("linalg_qr")

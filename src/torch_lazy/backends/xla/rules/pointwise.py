@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_lazy.backends.xla.dtypes import cast, is_bool, is_complex, is_exact, operand, promoted
+from torch_lazy.backends.xla.dtypes import (
+    cast,
+    is_bool,
+    is_complex,
+    is_exact,
+    is_float,
+    operand,
+    promoted,
+)
 from torch_lazy.backends.xla.rules.table import Rule, Type, computes, lowers, pointwise, require
 
 _SAME_IN_JAX: dict[str, Rule] = {
@@ -20,12 +28,15 @@ _SAME_IN_JAX: dict[str, Rule] = {
     "mul": jnp.multiply, "maximum": jnp.maximum, "minimum": jnp.minimum, "fmax": jnp.fmax,
     "fmin": jnp.fmin, "fmod": jnp.fmod, "remainder": jnp.remainder, "gcd": jnp.gcd,
     "bitwise_and": jnp.bitwise_and, "bitwise_or": jnp.bitwise_or, "bitwise_xor": jnp.bitwise_xor,
-    "bitwise_not": jnp.invert, "copysign": jnp.copysign, "deg2rad": jnp.deg2rad,
-    "rad2deg": jnp.rad2deg, "logaddexp": jnp.logaddexp, "logaddexp2": jnp.logaddexp2,
+    "bitwise_not": jnp.invert,
 }  # fmt: skip
 for _name, _function in _SAME_IN_JAX.items():
     pointwise(_name, f"prims::{_name}")(_function)
 
+pointwise("copysign")(jnp.copysign)
+pointwise("deg2rad")(jnp.deg2rad)
+pointwise("rad2deg")(jnp.rad2deg)
+pointwise("logaddexp2")(jnp.logaddexp2)
 pointwise("clamp_min")(jnp.maximum)
 pointwise("clamp_max")(jnp.minimum)
 pointwise("_conj_physical", "_conj", "prims::conj", "prims::conj_physical")(jnp.conj)
@@ -55,11 +66,12 @@ def _unpromoted(function: Callable[..., Array]) -> Rule:
 
 
 for _name, _function in {
-    "abs": jnp.abs, "isnan": jnp.isnan, "isinf": jnp.isinf, "isfinite": jnp.isfinite,
-    "isneginf": jnp.isneginf, "isposinf": jnp.isposinf, "signbit": jnp.signbit,
-    "real": jnp.real, "imag": jnp.imag,
+    "abs": jnp.abs, "isnan": jnp.isnan, "isinf": jnp.isinf, "isneginf": jnp.isneginf,
+    "isposinf": jnp.isposinf, "signbit": jnp.signbit, "prims::abs": jnp.abs,
+    "prims::isfinite": jnp.isfinite, "prims::signbit": jnp.signbit, "prims::real": jnp.real,
+    "prims::imag": jnp.imag,
 }.items():  # fmt: skip
-    computes(_name, f"prims::{_name}")(_unpromoted(_function))
+    computes(_name)(_unpromoted(_function))
 
 
 @lowers("where.self", "prims::where")
@@ -92,12 +104,21 @@ def _rsub(out: Type, x: Any, y: Any, alpha: Any) -> Array:
     return _sub(out, y, x, alpha)
 
 
+def divide(x: Array, y: Any) -> Array:
+    """`x / y`, correctly rounded.
+
+    XLA would multiply by the reciprocal of a constant or broadcast divisor, after which 41 / 41 is
+    below 1. It cannot if the divisor depends on `x`.
+    """
+    x, y = jnp.broadcast_arrays(x, cast(y, x.dtype))
+    return lax.div(x, lax.select(jnp.isnan(x), x, y) if is_float(x) else y)
+
+
 @pointwise("div", "prims::div")
 def _div(x: Array, y: Array, rounding: str | None = None) -> Array:
-    x, y = jnp.broadcast_arrays(x, y)
     if rounding == "floor":
         return _floor_divide(x, y)
-    return jnp.trunc(lax.div(x, y)) if rounding == "trunc" else lax.div(x, y)
+    return jnp.trunc(divide(x, y)) if rounding == "trunc" else divide(x, y)
 
 
 @pointwise("floor_divide")
@@ -150,6 +171,16 @@ def _integer_power(x: Array, y: Array) -> Array:
     return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, result)
 
 
+@pointwise("logaddexp")
+def _logaddexp(x: Array, y: Array) -> Array:
+    if not is_complex(x):
+        return jnp.logaddexp(x, y)
+    # JAX would wrap the phase.
+    high, low = jnp.where(x.real < y.real, y, x), jnp.where(x.real < y.real, x, y)
+    both_infinite = jnp.isinf(high.real) & (high.real == low.real)
+    return jnp.where(both_infinite, high, high + lax.log1p(lax.exp(low - high)))
+
+
 @pointwise("clamp")
 def _clamp(x: Array, low: Array | None, high: Array | None) -> Array:
     x = x if low is None else jnp.maximum(x, low)
@@ -167,9 +198,10 @@ def _sign(x: Array) -> Array:
 def _round(out: Type, x: Array, decimals: int = 0) -> Array:
     if is_exact(x):
         return x
-    # Behind the barrier XLA cannot turn the division into a less exact product.
-    scale = lax.optimization_barrier(cast(10.0 ** abs(decimals), x.dtype)) if decimals else 1
-    return jnp.rint(x * scale) / scale if decimals >= 0 else jnp.rint(x / scale) * scale
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return jnp.rint(divide(x, scale)) * scale
+    return divide(jnp.rint(x * scale), scale) if decimals else jnp.rint(x)
 
 
 @pointwise("frac")

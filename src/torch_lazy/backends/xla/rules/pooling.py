@@ -114,6 +114,25 @@ def _adaptive_max_pool(out: Type, x: Array, windows: Ints) -> tuple[Array, Array
     return _max_of(x, [adaptive_taps(*each)[0] for each in zip(sizes, windows, strict=True)])
 
 
+@computes("fractional_max_pool2d", "fractional_max_pool3d")
+def _fractional_max_pool(out: Type, x: Array, kernel: Ints, windows: Ints, draws: Array) -> Any:
+    rank = len(kernel)
+    planes = x.reshape(-1, math.prod(x.shape[-rank:]))
+    draws = draws[: len(planes) // draws.shape[1]].reshape(len(planes), rank)
+    draws = draws[:, ::-1] if rank == 2 else draws  # Eager draws the width first, in 2-d only.
+    places: Any = 0
+    for d, (size, k, count) in enumerate(zip(x.shape[-rank:], kernel, windows, strict=True)):
+        step = cast(size - k, x.dtype) / cast(max(count - 1, 1), x.dtype)
+        reached = cast((jnp.arange(count, dtype=x.dtype) + draws[:, d, None]) * step, np.int32)
+        starts = (reached - reached[:, :1]).at[:, -1].set(size - k)
+        shape = [len(planes)] + [1] * 2 * rank
+        shape[1 + d], shape[1 + rank + d] = count, k
+        places = places * size + (starts[..., None] + jnp.arange(k)).reshape(shape)
+    places = places.reshape(len(planes), -1, math.prod(kernel))
+    values = take_along(planes[:, None], places, -1)
+    return values.max(-1), take_along(places, values.argmax(-1, keepdims=True), -1)
+
+
 def _sent_to(rank: int, out: Type, values: Array, indices: Array, add: bool = True) -> Array:
     """Images of zeros, with each value at its index."""
     rows = math.prod(out.shape[:-rank])
@@ -138,8 +157,8 @@ def _max_pool_backward(rank: int, out: Type, grad: Array, x: Array, *options: An
     return channels_first(lax.pad(tiles, cast(0, tiles.dtype), rest), rank)
 
 
-def _adaptive_max_pool_backward(rank: int, out: Type, grad: Array, x: Array, at: Array) -> Array:
-    return _sent_to(rank, out, grad, at)
+def _uneven_max_pool_backward(rank: int, out: Type, grad: Array, *rest: Any) -> Array:
+    return _sent_to(rank, out, grad, rest[-1])
 
 
 def _max_unpool(rank: int, out: Type, x: Array, indices: Array, *_: Any) -> Array:
@@ -170,7 +189,8 @@ for _rank in (2, 3):
     _rules: dict[str, Rule] = {
         f"max_pool{_rank}d_with_indices": _max_pool,
         f"max_pool{_rank}d_with_indices_backward": _max_pool_backward,
-        f"adaptive_max_pool{_rank}d_backward": _adaptive_max_pool_backward,
+        f"adaptive_max_pool{_rank}d_backward": _uneven_max_pool_backward,
+        f"fractional_max_pool{_rank}d_backward": _uneven_max_pool_backward,
         f"max_unpool{_rank}d": _max_unpool,
         f"avg_pool{_rank}d": _avg_pool,
         f"avg_pool{_rank}d_backward": _avg_pool_backward,

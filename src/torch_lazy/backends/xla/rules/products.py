@@ -55,6 +55,27 @@ def _cdist(out: Type, a: Array, b: Array, order: float, mode: Any) -> Array:
     return norm(a[..., :, None, :] - b[..., None, :, :], order, (-1,))
 
 
+def _slopes(gaps: Array, order: float, distances: Array) -> Array:
+    """The derivative of each distance by each of its coordinates' differences."""
+    if order in (0, 1):
+        return jnp.sign(gaps) * order
+    sizes, distances = jnp.abs(gaps), distances[..., None]
+    steepness = sizes == distances if order == np.inf else (sizes / distances) ** (order - 1)
+    return jnp.where((gaps == 0) | (distances == 0), 0, jnp.sign(gaps) * steepness)
+
+
+@computes("_cdist_backward")
+def _cdist_backward(out: Type, grad: Array, a: Array, b: Array, *saved: Any) -> Array:
+    return (_slopes(a[..., :, None, :] - b[..., None, :, :], *saved) * grad[..., None]).sum(-2)
+
+
+@computes("_pdist_backward")
+def _pdist_backward(out: Type, grad: Array, x: Array, *saved: Any) -> Array:
+    first, second = np.triu_indices(x.shape[0], 1)
+    pulls = _slopes(x[first] - x[second], *saved) * grad[:, None]
+    return jnp.zeros_like(x).at[first].add(pulls).at[second].add(-pulls)
+
+
 @computes("_pdist_forward")
 def _pdist(out: Type, x: Array, order: float) -> Array:
     first, second = np.triu_indices(x.shape[0], 1)

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from torch_lazy.backends.xla.dtypes import cast, is_bool, is_complex, operand
 from torch_lazy.backends.xla.rules.axes import along, positions, reduced
+from torch_lazy.backends.xla.rules.pointwise import divide
 from torch_lazy.backends.xla.rules.table import Rule, Type, computes, lowers, require
 
 
@@ -33,7 +34,7 @@ def _count(x: Array, dims: Any) -> int:
 
 @lowers("mean.dim")
 def _mean(out: Type, x: Array, dims: Any, *_: Any) -> Array:
-    return _sum(out, x, dims) / _count(x, dims)
+    return divide(_sum(out, x, dims), _count(x, dims))
 
 
 @computes("amax", "prims::amax")

@@ -60,17 +60,17 @@ def _linear(x: Array, dim: int, size: int, scale: float | None, corners: bool) -
     return _mixed(x, dim, left.astype(np.int64) + np.arange(2), np.hstack([1 - part, part]))
 
 
-def _cubic_kernel(distance: Any, a: float) -> Any:
-    d = np.abs(distance)
+def cubic_kernel(distance: Any, a: float, arrays: Any = np) -> Any:
+    d = abs(distance)
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-    return np.where(d < 1, near, np.where(d < 2, far, 0))
+    return arrays.where(d < 1, near, arrays.where(d < 2, far, 0))
 
 
 def _cubic(x: Array, dim: int, size: int, scale: float | None, corners: bool) -> Array:
     require(is_float(x), "floating-point pixels")
     places = _sources(x, dim, size, scale, corners)
     taps = np.floor(places).astype(np.int64) + np.arange(-1, 3)
-    return _mixed(x, dim, taps, _cubic_kernel(taps - places, -0.75))
+    return _mixed(x, dim, taps, cubic_kernel(taps - places, -0.75))
 
 
 def _antialiased(radius: int, kernel: Callable[[Any], Any]) -> Rule:
@@ -127,7 +127,7 @@ for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):
     _enter_padding(f"replication_pad{_rank}d", lambda i, last: np.clip(i, 0, last))
 _enter_resize("upsample_bicubic2d", 2, _cubic)
 _enter_resize("_upsample_bilinear2d_aa", 2, _antialiased(1, lambda d: np.maximum(1 - abs(d), 0)))
-_enter_resize("_upsample_bicubic2d_aa", 2, _antialiased(2, lambda d: _cubic_kernel(d, -0.5)))
+_enter_resize("_upsample_bicubic2d_aa", 2, _antialiased(2, lambda d: cubic_kernel(d, -0.5)))
 
 
 def _average(x: Array, dim: int, windows: int) -> Array:

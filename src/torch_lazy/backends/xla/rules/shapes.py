@@ -150,7 +150,8 @@ def _unfold(out: Type, x: Array, dim: int, size: int, step: int) -> Array:
 
 @lowers("unfold_backward")
 def _unfold_backward(out: Type, grad: Array, shape: Ints, *window: int) -> Array:
-    require(shape, "a dimension to unfold")
+    if not shape:
+        return grad.sum()
     return pull_back(lambda x: _unfold(out, x, *window), out, grad)
 
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from torch_lazy.backends.xla.dtypes import cast, promoted
 from torch_lazy.backends.xla.rules.axes import along, positions, take_along
+from torch_lazy.backends.xla.rules.pointwise import divide
 from torch_lazy.backends.xla.rules.table import Checked, Type, computes, lowers
 
 
@@ -103,7 +104,7 @@ def _histc(out: Type, x: Array, bins: int, start: float, end: float) -> Checked:
     if start == end and x.size:
         low, high = x.min(), x.max()
     low, high = low - (low == high), high + (low == high)
-    place = cast((x - low) * bins / lax.optimization_barrier(high - low), np.int64)
+    place = cast(divide((x - low) * bins, high - low), np.int64)
     inside = cast((x >= low) & (x <= high), np.int64)
     counts = jnp.zeros(bins, np.int64).at[jnp.clip(place, 0, bins - 1)].add(inside)
     return Checked(counts, jnp.isfinite(low) & jnp.isfinite(high) & (low < high))

@@ -1,5 +1,6 @@
 """Special functions."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,18 @@ pointwise("special_i1", "special_modified_bessel_i1", "prims::bessel_i1")(specia
 pointwise("special_i0e", "prims::bessel_i0e")(lax.bessel_i0e)
 pointwise("special_i1e", "prims::bessel_i1e")(lax.bessel_i1e)
 pointwise("special_ndtri", "prims::ndtri")(special.ndtri)
-pointwise("special_zeta", "prims::zeta")(lambda x, q: lax.zeta(*jnp.broadcast_arrays(x, q)))
+
+
+@pointwise("special_zeta", "prims::zeta")
+def _zeta(s: Any, q: Array) -> Array:
+    """XLA's series is wrong for a negative `q`, so the terms below zero are summed apart."""
+    s, q = jnp.broadcast_arrays(cast(s, np.float64), cast(q, np.float64))
+    part = q - jnp.floor(q)
+    starts = jnp.stack([jnp.where(q < 0, part, q), 1 - part, 1 - q])
+    positive, mirrored, beyond = lax.zeta(jnp.broadcast_to(s, starts.shape), starts)
+    value = positive + jnp.where(q < 0, lax.pow(-jnp.ones_like(s), s) * (mirrored - beyond), 0)
+    is_pole = (s == 1) | ((s > 1) & (q <= 0) & (part == 0))
+    return jnp.where(is_pole, np.inf, value)
 
 
 @pointwise("digamma", "prims::digamma")
@@ -33,10 +45,12 @@ def _digamma(x: Array) -> Array:
 @lowers("polygamma")
 def _polygamma(out: Type, order: int, x: Array) -> Array:
     x = operand(x, out.dtype)
-    if order == 1:  # By reflection, as eager does; the series is slow for negative arguments.
-        series = lax.polygamma(jnp.ones_like(x), jnp.where(x < 0.5, 1 - x, x))
+    if order == 1:  # By reflection, which decides what eager gives at the poles.
+        series = _zeta(2, jnp.where(x < 0.5, 1 - x, x))
         return jnp.where(x < 0.5, (np.pi / lax.sin(np.pi * x)) ** 2 - series, series)
-    return lax.polygamma(jnp.full_like(x, order), x) if order else _digamma(x)
+    if order == 0:
+        return _digamma(x)
+    return (-1) ** (order + 1) * math.gamma(order + 1) * _zeta(order + 1, x)
 
 
 @pointwise("special_erfcx", "prims::erfcx")
@@ -91,6 +105,12 @@ for _kind, _first in _CHEBYSHEV.items():
         )
 pointwise("special_laguerre_polynomial_l")(
     _polynomial(lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
+)
+pointwise("special_hermite_polynomial_h")(
+    _polynomial(lambda x: 2 * x, lambda x, k, p, q: 2 * x * p - 2 * k * q)
+)
+pointwise("special_hermite_polynomial_he")(
+    _polynomial(lambda x: x, lambda x, k, p, q: x * p - k * q)
 )
 pointwise("special_legendre_polynomial_p")(
     _polynomial(lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
