@@ -336,7 +336,8 @@ def test_a_backends_metrics_appear_with_the_cores():
     assert "Counter: MarkStep\n  Value: 4\n" in report
     assert "Metric: ChipLinkTime\n  TotalSamples: 1\n" in report
     metrics.reset()
-    assert (metrics.metrics_report(), metrics.counter_value("MarkStep")) == ("", None)
+    assert metrics.counter_value("MarkStep") is None
+    assert "Chip" not in metrics.metrics_report()
 
 
 class Storing(Plain):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from helpers import LAZY, CheckingBackend, assert_matches_eager, assert_same, count, ramp, use
 
-from torch_lazy import mark_step
-from torch_lazy.runtime import cache, cutting
-from torch_lazy.trace import recorder, shells, tape
+from torch_lazy import mark_step, metrics
+from torch_lazy.runtime import cache, cutting, journal
+from torch_lazy.trace import recorder, shells, sites, tape
 
 
 def test_the_default_interprets_once_and_then_compiles():
@@ -172,6 +172,9 @@ def objects_after(steps, step):
 def test_ever_new_shapes_fill_no_cache_without_bound(monkeypatch):
     monkeypatch.setattr(cache, "MAX_GRAPHS", 8)
     monkeypatch.setattr(recorder, "SIGNATURES_PER_OP", 8)
+    monkeypatch.setattr(sites, "MAX_BRANCHES", 16)
+    monkeypatch.setattr(journal, "MAX_SPANS", 16)
+    metrics.reset()
     monkeypatch.setattr(shells, "MAX_SHELLS", 16)
 
     def step(i):
@@ -182,7 +185,9 @@ def test_ever_new_shapes_fill_no_cache_without_bound(monkeypatch):
     assert objects_after(range(200, 1200), step) < early + 200
 
 
-def test_ten_thousand_training_steps_keep_nothing():
+def test_ten_thousand_training_steps_keep_nothing(monkeypatch):
+    monkeypatch.setattr(journal, "MAX_SPANS", 16)
+    metrics.reset()
     use("checking", compile="background")
     weight = ramp(2, 2).to(LAZY).requires_grad_()
     optimizer = torch.optim.SGD([weight], lr=0.01)

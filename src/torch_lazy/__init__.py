@@ -5,8 +5,12 @@ from torch_lazy import metrics
 from torch_lazy.backends.base import Backend
 from torch_lazy.backends.registry import get_backend, register_backend
 from torch_lazy.config import config
-from torch_lazy.device.module import mark_step, wait_device_ops
+from torch_lazy.device.module import add_step_closure, mark_step, wait_device_ops
 from torch_lazy.device.shape_functions import register_shape_function
+from torch_lazy.diagnostics import checking as _checking
+from torch_lazy.diagnostics.checking import MismatchError
+from torch_lazy.diagnostics.report import explain
+from torch_lazy.diagnostics.strict import StrictError, strict
 from torch_lazy.graph import Device, Graph, Node, Value
 from torch_lazy.runtime.executor import GraphExecutor, TensorInfo, register_executor
 
@@ -15,17 +19,23 @@ __all__ = [
     "Device",
     "Graph",
     "GraphExecutor",
+    "MismatchError",
     "Node",
+    "StrictError",
     "TensorInfo",
     "Value",
+    "add_step_closure",
     "config",
+    "explain",
     "get_backend",
     "mark_step",
     "metrics",
     "register_backend",
     "register_executor",
     "register_shape_function",
+    "strict",
     "wait_device_ops",
 ]
 
 _device.install()
+_checking.install()

@@ -1,15 +1,22 @@
 """The command line: `python -m torch_lazy`."""
 
 import argparse
+import importlib
+import runpy
 import signal
 import sys
+import traceback
+from pathlib import Path
 
 from torch_lazy.backends.base import Backend
 from torch_lazy.backends.registry import backend_named, backend_names
 from torch_lazy.diagnostics import ops
+from torch_lazy.diagnostics.report import explain
+from torch_lazy.runtime import closures
 
 
 def _print_ops(args: argparse.Namespace) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly in a pipe to `head`.
     backends: dict[str, Backend | None] = {}
     for name in args.backend or backend_names():
         try:
@@ -26,6 +33,29 @@ def _print_ops(args: argparse.Namespace) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def _run_script(args: argparse.Namespace) -> None:
+    """Whatever ends the script goes on to Python after the report, so the exit status is kept."""
+    if not args.script.is_file():
+        sys.exit(f"cannot run {args.script}: there is no such file")
+    page = args.html and args.html.absolute()  # The script may change the directory.
+    if page and (page.is_dir() or not page.parent.is_dir()):
+        sys.exit(f"cannot write {args.html}: give a file in a folder that exists")
+    importlib.import_module("torch_lazy.compat")
+    sys.argv = [str(args.script), *args.arguments]
+    sys.path[0] = str(args.script.resolve().parent)
+    try:
+        runpy.run_path(str(args.script), run_name="__main__")
+    finally:
+        try:
+            closures.finish()
+        except BaseExceptionGroup:
+            traceback.print_exc()
+        report = explain()
+        print(f"\n{report}", flush=True)
+        if page:
+            page.write_text(report.html(), encoding="utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_lazy")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -33,8 +63,12 @@ def main() -> None:
     listing.add_argument("patterns", nargs="*", help="such as add, add.Tensor or 'linalg_*'")
     listing.add_argument("--backend", action="append", help="show only this one; may be repeated")
     listing.set_defaults(run=_print_ops)
+    running = commands.add_parser("run", help="run a script with the device loaded, and explain it")
+    running.add_argument("--html", type=Path, metavar="FILE", help="write the report as a page too")
+    running.add_argument("script", type=Path)
+    running.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    running.set_defaults(run=_run_script)
     args = parser.parse_args()
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly in a pipe to `head`.
     args.run(args)
 
 

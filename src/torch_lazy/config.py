@@ -13,6 +13,7 @@ _DEFAULTS = {
     "device_type": "cpu",
     "cache_dir": os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_lazy"),
     "rng": "eager",
+    "check": "off",
 }
 
 
@@ -29,6 +30,9 @@ class Config:
     """Where compiled graphs are kept between processes. It accepts a string too."""
     rng: Literal["eager"]
     """Random numbers are drawn when recorded, by the CPU's own generator."""
+
+    check: Literal["off", "on"]
+    """Compare each compiled run with the interpreter's, and raise on a difference."""
 
     def __init__(self) -> None:
         for name, default in _DEFAULTS.items():
@@ -82,6 +86,7 @@ def _check_folder(value: object) -> None:
 _CHECKS: dict[str, Callable[[Any], None]] = {
     "compile": lambda value: require_choice("compile", value, ["background", "blocking"]),
     "cache_dir": _check_folder,
+    "check": lambda value: require_choice("check", value, ["off", "on"]),
     "rng": lambda value: require_choice("rng", value, ["eager"]),
 }
 

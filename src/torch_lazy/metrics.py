@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 __all__ = ["counter_names", "counter_value", "increment", "metrics_report", "reset", "timed"]
 
@@ -19,25 +19,32 @@ class Counter:
         self.value = 0
 
 
-class _Timing:
+class _Samples:
     """Totals over all samples, and the recent ones for percentiles."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: str) -> None:
+        self.unit = unit
         self.count = 0
         self.total = 0.0
         self.recent: collections.deque[float] = collections.deque(maxlen=RECENT_SAMPLES)
 
     def text(self) -> str:
         ordered = sorted(self.recent)
-        shown = (f"{p}%={ordered[len(ordered) * p // 100] * 1e3:.3f}ms" for p in (10, 50, 90, 99))
+        shown = (
+            f"{p}%={ordered[len(ordered) * p // 100]:.6g}{self.unit}" for p in (10, 50, 90, 99)
+        )
         return (
-            f"  TotalSamples: {self.count}\n  Accumulator: {self.total * 1e3:.3f}ms\n"
+            f"  TotalSamples: {self.count}\n  Accumulator: {self.total:.6g}{self.unit}\n"
             f"  Percentiles: {'; '.join(shown)}\n"
         )
 
 
 _counters: dict[str, Counter] = {}
-_timings: dict[str, _Timing] = {}
+_samples: dict[str, _Samples] = {}
+_resets: list[Callable[[], None]] = []
+
+gauges: dict[str, Callable[[], int]] = {}
+"""Amounts that are looked at only for a report."""
 
 
 def counter(name: str) -> Counter:
@@ -57,17 +64,27 @@ def timed(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        seconds = time.perf_counter() - start
-        timing = _timings.get(name) or _Timing()
-        timing.count += 1
-        timing.total += seconds
-        timing.recent.append(seconds)
-        _timings[name] = timing
+        sample(name, (time.perf_counter() - start) * 1e3)
+
+
+def sample(name: str, value: float, unit: str = "ms") -> None:
+    samples = _samples.get(name) or _Samples(unit)
+    samples.count += 1
+    samples.total += value
+    samples.recent.append(value)
+    _samples[name] = samples
+
+
+def on_reset(function: Callable[[], None]) -> Callable[[], None]:
+    _resets.append(function)
+    return function
 
 
 def reset() -> None:
-    """Set every counter and timed metric back to untouched. Caches are kept."""
-    _timings.clear()
+    """Make every counter and timed metric untouched, and start `explain` anew. Caches are kept."""
+    for function in _resets:
+        function()
+    _samples.clear()
     for each in list(_counters.values()):
         each.value = 0
 
@@ -84,7 +101,10 @@ def counter_value(name: str) -> int | None:
 
 
 def metrics_report() -> str:
-    """Every touched timed metric and counter, as text."""
-    timings = [f"Metric: {name}\n{each.text()}" for name, each in sorted(_timings.items())]
+    """Every touched timed metric and counter, and the bytes on the device, as text."""
+    timings = [f"Metric: {name}\n{each.text()}" for name, each in sorted(_samples.items())]
     counters = [f"Counter: {name}\n  Value: {counter_value(name)}\n" for name in counter_names()]
-    return "".join(timings + counters)
+    levels = [
+        f"Gauge: {name}\n  Value: {now}\n" for name, read in gauges.items() if (now := read())
+    ]
+    return "".join(timings + counters + levels)

@@ -13,7 +13,8 @@ _C: Any = torch._C
 
 _KEY_TAKEN = (
     "torch_lazy and PyTorch's own torch._lazy backend both put their kernels on the Lazy dispatch "
-    "key, so one process cannot use both; remove the call to torch._lazy.ts_backend.init()"
+    "key, so one process cannot use both; import torch_lazy.compat before "
+    "torch._lazy.ts_backend.init() is called, or remove that call"
 )
 
 

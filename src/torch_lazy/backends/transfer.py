@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_lazy import metrics
+from torch_lazy._torch.profiler import profiler_span
 from torch_lazy.backends.base import Backend
 from torch_lazy.graph import Device
 
@@ -13,10 +14,16 @@ _downloads = metrics.counter("BackendDownload")
 
 
 def upload(backend: Backend, tensor: torch.Tensor, device: Device) -> Any:
-    _uploads.value += backend.owns_data
-    return backend.upload(tensor, device)
+    if not backend.owns_data:
+        return tensor
+    _uploads.value += 1
+    with metrics.timed("BackendUploadTime"), profiler_span("torch_lazy::upload"):
+        return backend.upload(tensor, device)
 
 
 def download(backend: Backend, data: Any) -> torch.Tensor:
-    _downloads.value += backend.owns_data
-    return backend.download(data)
+    if not backend.owns_data:
+        return data
+    _downloads.value += 1
+    with metrics.timed("BackendDownloadTime"), profiler_span("torch_lazy::download"):
+        return backend.download(data)

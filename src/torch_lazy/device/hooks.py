@@ -6,14 +6,19 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_lazy._torch import patches
-from torch_lazy.runtime import executor
+from torch_lazy.runtime import executor, journal
+from torch_lazy.trace.sites import user_line
 from torch_lazy.trace.tape import Tape, tapes
 
 
 def install() -> None:
-    Tape.when_full = executor.cut
+    Tape.when_full = _cut_full_tape
     register_optimizer_step_post_hook(_cut_before_next_op)
     patches.on_manual_seed(lambda seed: executor.current_executor().set_seed(seed))
+
+
+def _cut_full_tape(tape: Tape) -> None:
+    executor.cut(tape, journal.OPTIMIZER if tape.step_site else journal.LONG_TAPE, tape.step_site)
 
 
 def _cut_before_next_op(*step: Any) -> None:
@@ -21,4 +26,4 @@ def _cut_before_next_op(*step: Any) -> None:
     if not torch.compiler.is_compiling():
         for tape in list(tapes.values()):
             if tape.code:
-                tape.limit = 0
+                tape.limit, tape.step_site = 0, user_line()

@@ -7,18 +7,21 @@ from typing import TypeAlias
 import torch
 
 from torch_lazy.backends import topology
-from torch_lazy.runtime import executor
+from torch_lazy.runtime import closures, executor, journal
+from torch_lazy.runtime.closures import add_step_closure
+from torch_lazy.trace.buffer import bytes_held
 from torch_lazy.trace.tape import tape_for, tapes
 
 __all__ = [
-    "current_device", "device", "device_count", "get_rng_state", "is_available", "manual_seed",
-    "manual_seed_all", "mark_step", "set_device", "set_rng_state", "synchronize", "wait_device_ops",
+    "add_step_closure", "current_device", "device", "device_count", "get_rng_state", "is_available",
+    "manual_seed", "manual_seed_all", "mark_step", "memory_allocated", "set_device",
+    "set_rng_state", "synchronize", "wait_device_ops",
 ]  # fmt: skip
 
 _Device: TypeAlias = torch.device | str | int | None
 
 
-def _check(device: _Device) -> torch.device | None:
+def named_device(device: _Device) -> torch.device | None:
     """The lazy device that an argument names, or None if it names none."""
     if device is None or device == "":
         return None
@@ -29,26 +32,32 @@ def _check(device: _Device) -> torch.device | None:
 
 
 def mark_step(device: _Device = "", wait: bool = False) -> None:
-    """Run what has been recorded on a device, or on all, and end the step.
+    """Run what has been recorded on a device, or on all, end the step and run its closures.
 
     Results never depend on where this is called. With `wait` it returns only when the graph has
     run, and an op that failed on its data raises here instead of at the next read.
     """
-    executor.current_executor().mark_step(_check(device), wait)
+    executor.current_executor().mark_step(named_device(device), wait)
+    closures.run_step_closures()
 
 
 def wait_device_ops(devices: Iterable[_Device] | None = None) -> None:
     """Wait for the graphs that have been cut, and raise if one failed. Does not cut."""
     given = [devices] if isinstance(devices, (str, torch.device)) else devices or [None]
-    for device in map(_check, given):
+    for device in map(named_device, given):
         executor.wait_for([tape_for(device)] if device else list(tapes.values()))
 
 
 def synchronize(device: _Device = None) -> None:
     """Run what has been recorded and wait for it, without ending the step."""
-    tape = tape_for(_check(device) or torch.device("lazy"))
-    executor.cut(tape)
+    tape = tape_for(named_device(device) or torch.device("lazy"))
+    executor.cut(tape, journal.SYNCHRONIZE)
     executor.wait_for([tape])
+
+
+def memory_allocated(device: _Device = None) -> int:
+    """The bytes of the live tensors on a device, or on all, that have been computed or uploaded."""
+    return bytes_held(named_device(device))
 
 
 def is_available() -> bool:
@@ -66,7 +75,7 @@ def current_device() -> int:
 
 def set_device(device: _Device) -> None:
     """Accepts only the current device, which cannot change: name others in full, as "lazy:1"."""
-    named = _check(device)
+    named = named_device(device)
     if named is not None and named.index != current_device():
         raise RuntimeError(
             f"the default lazy device is lazy:{current_device()} and cannot change; "
@@ -76,18 +85,18 @@ def set_device(device: _Device) -> None:
 
 def device(device: _Device) -> contextlib.AbstractContextManager[None]:
     """What PyTorch enters round work on a lazy device. There is no state for it to switch."""
-    _check(device)
+    named_device(device)
     return contextlib.nullcontext()
 
 
 def get_rng_state(device: _Device = "lazy") -> torch.Tensor:
     """The state of the CPU's generator, which the lazy device draws from."""
-    _check(device)
+    named_device(device)
     return torch.get_rng_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = "lazy") -> None:
-    _check(device)
+    named_device(device)
     torch.set_rng_state(new_state.cpu())
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy import metrics
 from torch_lazy._torch.dispatch import Kernel, Op, aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels
 from torch_lazy.backends import topology
@@ -37,8 +38,10 @@ def _to_copy(
         if is_lazy(source):
             source = Layout.of(source).empty() if target.type == "meta" else hardware_view(source)
         if target.type != "lazy":
-            return aten._to_copy.default(source, device=target, **options)
-        return adopt(aten._to_copy.default(source, device=HARDWARE, **options), target)
+            with metrics.timed("TransferFromDeviceTime"):
+                return aten._to_copy.default(source, device=target, **options)
+        with metrics.timed("TransferToDeviceTime"):
+            return adopt(aten._to_copy.default(source, device=HARDWARE, **options), target)
 
 
 @kernel_in(KERNELS, aten.copy_.default)

@@ -1,11 +1,14 @@
 """Graphs seen so far, by key, and what has been learnt from the tapes of each."""
 
+import functools
 import itertools
 from typing import Any
 
 from torch_lazy import metrics
 from torch_lazy.backends.base import Backend
+from torch_lazy.runtime import journal
 from torch_lazy.runtime.compiled import Compiled, same_number
+from torch_lazy.trace import sites
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.tape import Tape
 
@@ -19,8 +22,16 @@ _known_keys = metrics.counter("CachedCompile")
 class Entry:
     """One key. The key leaves out liveness and numbers, so what they have been is kept here."""
 
-    def __init__(self, program: Program, tape: Tape) -> None:
+    def __init__(self, program: Program, tape: Tape, cut_site: str, number: int) -> None:
         self.program = program
+        self.number = number
+        self.cut_site = cut_site
+        self.lines = sites.lines_along(tape.root, (x.signature for x in program.instructions))
+        """The user's line for each instruction."""
+        self.seconds = 0.0
+        """What it has cost to be new: its interpreted runs and its first compile."""
+        self.backend_fallbacks: list[tuple[str, str]] = []
+        """The name and line of each op that the compiled form leaves to PyTorch."""
         self.sightings = 0
         self.code: list[Any] = []
         """The latest tape's."""
@@ -36,6 +47,11 @@ class Entry:
         self.backend: Backend | None = None
         self.compiled: Compiled | None = None
         self.compiles_left = 0
+
+    @functools.cached_property
+    def op_names_hash(self) -> int:
+        """Equal for graphs of the same ops, whatever their operands."""
+        return hash(tuple(each.signature.operator for each in self.program.instructions))
 
     def describes(self, tape: Tape) -> bool:
         """False once the tape that this was looked up for has grown or been run."""
@@ -69,12 +85,17 @@ class GraphCache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def entry_for(self, tape: Tape, executor_key: str) -> Entry:
+    def entries(self) -> list[Entry]:
+        """In the order in which they were met."""
+        return list(self._entries.values())
+
+    def entry_for(self, tape: Tape, executor_key: str, site: str) -> Entry:
         key = key_of(tape, executor_key)
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1
-            entry = Entry(Program(tape.code), tape)
+            entry = Entry(Program(tape.code), tape, site, journal.number_graph())
+            journal.logger.info("graph %d is new, cut at %s", entry.number, site)
             self._make_room(len(entry.program.instructions))
             self._entries[key] = entry
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.transfer import upload
-from torch_lazy.runtime.residence import WrongResults, bring_home, check_type, evict
+from torch_lazy.runtime.residence import WrongResults, check_type, evict, host_copy
 from torch_lazy.trace.buffer import Failure, Resident
 from torch_lazy.trace.lowering.lower import Lowered
 from torch_lazy.trace.program import Program
@@ -54,6 +54,7 @@ class Compiled:
         self._pick_omitted = _picker(sorted(set(program.changed) - set(lowered.output_slots)))
         self._changed = program.changed
 
+        self._guarded = {i: numbers[i] for i in lowered.guarded}
         # `==` is right for all but a few values, and compares the whole tuple in one call.
         special = {i for i in lowered.guarded if _is_special(numbers[i])}
         self._special = [(i, numbers[i]) for i in special]
@@ -69,6 +70,13 @@ class Compiled:
         if omitted.count(DEAD) < len(omitted) and any(buffer() for buffer in omitted):
             return False
         return all(same_number(numbers[i], value) for i, value in self._special)
+
+    def misfits(self, tape: Tape) -> tuple[set[int], set[int]]:
+        """The positions of the constants that differ, and the omitted slots that are alive."""
+        numbers = tape.numbers
+        positions = {i for i, value in self._guarded.items() if not same_number(numbers[i], value)}
+        omitted = set(self._changed) - set(self._output_slots)
+        return positions, {slot for slot in omitted if tape.buffers[slot]() is not None}
 
     def run(self, tape: Tape, execute: Callable[[Executable, Sequence[Any]], Any]) -> bool:
         """Run and settle the tape. False if a check failed: the tape is then still pending."""
@@ -97,8 +105,7 @@ class Compiled:
         # Donated because their buffers were dead when the graph was compiled, but alive this time.
         spared = [i for i in self._borrowed if tape.buffers[self._input_slots[i]]() is not None]
         for i in spared:
-            value, layout = inputs[i], self._layouts[self._input_slots[i]]
-            inputs[i] = bring_home(value, layout) if isinstance(value, Resident) else value.clone()
+            inputs[i] = host_copy(inputs[i], self._layouts[self._input_slots[i]])
         if self._owns_data:
             for i, value in enumerate(inputs):
                 if value.__class__ is not Resident:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 from typing import TYPE_CHECKING, Any
 
 from torch_lazy import metrics
+from torch_lazy._torch.dispatch import Op
 from torch_lazy._torch.modes import no_user_modes
 from torch_lazy.backends import topology
 from torch_lazy.backends.base import Backend, Executable
@@ -17,6 +20,7 @@ from torch_lazy.runtime import disk_cache
 from torch_lazy.runtime.cache import Entry
 from torch_lazy.runtime.compiled import Compiled
 from torch_lazy.trace.lowering.lower import Lowered, lower
+from torch_lazy.trace.operator import operator_for
 from torch_lazy.trace.tape import Tape
 
 if TYPE_CHECKING:
@@ -40,7 +44,21 @@ def compile_entry(entry: Entry, tape: Tape, backend: Backend, executor: GraphExe
                 lowered = _lower_for(backend, entry, numbers, tape.device.index, donate=False)
                 parts = split(lowered.graph, backend)
             executable = Staged(lowered.graph, parts, backend, build)
+    left_over = [node.op for part, supported in parts if not supported for node in part.nodes]
+    entry.backend_fallbacks = _lines_of(left_over, entry)
     return Compiled(config.backend, backend, executable, lowered, entry.program, numbers)
+
+
+def _lines_of(ops: list[Op], entry: Entry) -> list[tuple[str, str]]:
+    """Each op's name, with a line that recorded one of its family, or else the cut's."""
+    lines = collections.defaultdict(list)
+    for each, line in zip(entry.program.instructions, entry.lines, strict=True):
+        lines[each.signature.operator.family].append(line)
+    turns = {family: itertools.cycle(found) for family, found in lines.items()}
+    return [
+        (f"aten::{each.name}", next(turns[each.family]) if each.family in turns else entry.cut_site)
+        for each in map(operator_for, ops)
+    ]
 
 
 def _lower_for(
@@ -67,8 +85,7 @@ def _load_or_compile(
             executable = backend.deserialize(payload, graph)
             metrics.increment("DiskCacheHit")
             return executable
-    with metrics.timed("CompileTime"):
-        executable = executor.compile(graph, backend)
+    executable = executor.compile(graph, backend)
     metrics.increment("BackendCompile")
     if not callable(executable):
         raise TypeError(f"backend {config.backend!r} compiled to {executable!r}, not to a callable")

@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import atexit
-import gc
+import time
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
-
-import torch
 
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels
 from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
+from torch_lazy.runtime import journal, policy
 from torch_lazy.runtime.cache import Entry, GraphCache
 from torch_lazy.runtime.compiled import Compiled
-from torch_lazy.runtime.compiling import compile_entry
 from torch_lazy.runtime.interpreter import interpret
 from torch_lazy.runtime.interrupts import HeldInterrupt
 from torch_lazy.runtime.residence import evict
 from torch_lazy.trace.buffer import Failure
+from torch_lazy.trace.sites import user_line
 from torch_lazy.trace.tape import Tape, lock, tapes
 
 if TYPE_CHECKING:
     from torch_lazy.runtime.executor import GraphExecutor
 
-MAX_COMPILES_PER_GRAPH = 8
-
 cache = GraphCache()
+
+observers: list[Callable[[Entry, Tape], Callable[[bool], None] | None]] = []
+"""Each sees a tape before it runs. What it returns is then told whether that run was compiled."""
 
 _interpreted_runs = metrics.counter("ExecuteInterpreted")
 _compiled_runs = metrics.counter("ExecuteCompiled")
-_unavailable: weakref.WeakSet[Backend] = weakref.WeakSet()
 _seed = 0
 _seeded: weakref.WeakSet[Backend] | None = None
 """The backends that have the user's latest seed, or None if there has been no seed."""
@@ -44,24 +44,24 @@ def offer_seed(seed: int) -> None:
     _seed, _seeded = seed, weakref.WeakSet()
 
 
-def cut(tape: Tape, executor: GraphExecutor) -> None:
+def cut(tape: Tape, executor: GraphExecutor, cause: str, site: str | None = None) -> None:
     """Run everything pending on a tape."""
     with lock:
         # It repeats if an interrupt's handler returns, or a finalizer records during a compile.
         while tape.code:
+            site = site or user_line()
+            start = time.perf_counter()
+            journal.current.seconds["recording"] += start - (tape.started or start)
+            tape.started = 0.0
             backend = current_backend()
             tape.release_shells()
-            entry = cache.entry_for(tape, executor.graph_key(tape.device))
-            try:
-                compiled = backend and _compiled_form(entry, tape, backend, executor)
-                if not entry.describes(tape):
-                    continue
-                if backend and compiled and _run(compiled, tape, backend, executor):
-                    continue
-            except Exception as error:
-                _recover(error, entry, tape, backend)
-            else:
-                _interpret(entry, tape)
+            entry = cache.entry_for(tape, executor.graph_key(tape.device), site)
+            afterwards = [observer(entry, tape) for observer in observers]
+            was_compiled = _run_somehow(entry, tape, backend, executor)
+            _report(entry, cause, site, time.perf_counter() - start, was_compiled)
+            for finish in filter(None, afterwards):
+                finish(was_compiled)
+            _announce(entry, cause, site, was_compiled)
 
 
 def raise_failure(tape: Tape) -> None:
@@ -72,17 +72,36 @@ def raise_failure(tape: Tape) -> None:
         raise failure.error()
 
 
-def _run(compiled: Compiled, tape: Tape, backend: Backend, executor: GraphExecutor) -> bool:
+def _run_somehow(
+    entry: Entry, tape: Tape, backend: Backend | None, executor: GraphExecutor
+) -> bool:
+    """Gives whether compiled code produced the results."""
+    try:
+        compiled = backend and policy.compiled_form(entry, tape, backend, executor)
+        if not entry.describes(tape):
+            return False
+        if backend and compiled and _run(compiled, entry, tape, backend, executor):
+            return True
+    except Exception as error:
+        _recover(error, entry, tape, backend)
+    else:
+        _interpret(entry, tape)
+    return False
+
+
+def _run(
+    compiled: Compiled, entry: Entry, tape: Tape, backend: Backend, executor: GraphExecutor
+) -> bool:
     if _seeded is not None and backend not in _seeded:
         backend.set_seed(_seed)
         _seeded.add(backend)
-    with HeldInterrupt(), bare_kernels():
+    with journal.span("compiled", entry.number), HeldInterrupt(), bare_kernels():
         _compiled_runs.value += 1
         return compiled.run(tape, executor.execute)
 
 
 def _interpret(entry: Entry, tape: Tape) -> Failure | None:
-    with HeldInterrupt() as interrupt, bare_kernels():
+    with journal.span("interpreted", entry.number), HeldInterrupt() as interrupt, bare_kernels():
         _interpreted_runs.value += 1
         evict(tape.values, entry.program.layouts)
         failure = interpret(entry.program, tape, interrupt)
@@ -96,53 +115,46 @@ def _recover(error: Exception, entry: Entry, tape: Tape, backend: Backend | None
     if failure is not None and entry.compiled is not None:
         return  # The data was at fault, not the backend.
     entry.compiled, entry.compiles_left = None, 0
+    reason = f"{type(error).__name__}: {error}"
+    summary = reason.partition("\n")[0]
+    journal.note("not compiled", f"graph {entry.number}: {summary}", entry.cut_site)
     if isinstance(error, BackendUnavailable) and backend is not None:
-        _unavailable.add(backend)
+        policy.unavailable.add(backend)
         warnings.warn(f"torch_lazy will interpret every graph: {error}", stacklevel=1)
     elif config.compile == "blocking":
         raise error
     else:
-        warnings.warn(
-            f"backend {config.backend!r} failed on a graph, which will be interpreted: "
-            f"{type(error).__name__}: {error}",
-            stacklevel=1,
+        message = (
+            f"backend {config.backend!r} failed on a graph, which will be interpreted: {reason}"
         )
+        warnings.warn(message, stacklevel=1)
 
 
-def _compiled_form(
-    entry: Entry, tape: Tape, backend: Backend, executor: GraphExecutor
-) -> Compiled | None:
-    """The compiled form for this tape, compiling one if that is due. None means: interpret."""
-    if backend in _unavailable or tape.done or tape.has_poisoned_input():
-        return None
-    if entry.program.default_dtypes != {torch.get_default_dtype()}:
-        return None
-    if entry.backend is not backend:
-        entry.backend, entry.compiled = backend, None
-        entry.compiles_left = MAX_COMPILES_PER_GRAPH
-    if entry.compiled is not None and entry.compiled.fits(tape):
-        return entry.compiled
-    at_first_sight = config.compile == "blocking" or not backend.may_interpret
-    if entry.sightings == 1 and not at_first_sight:
-        return None
-    # It has failed, or it changes too often, which is no reason to download a model.
-    given_up = entry.compiles_left <= 0 and (entry.compiled is None or backend.may_interpret)
-    if given_up and config.compile != "blocking":
-        return None
+def _report(entry: Entry, cause: str, site: str, seconds: float, was_compiled: bool) -> None:
+    ops = len(entry.program.instructions)
+    how = "compiled" if was_compiled else "interpreted"
+    journal.logger.debug(
+        "graph %d (%d ops) ran %s, cut by %s at %s", entry.number, ops, how, cause, site
+    )
+    metrics.sample("GraphSize", ops, unit="")
+    journal.note("cut", cause, site, seconds)
+    if not was_compiled:
+        entry.seconds += seconds
+    for name, line in _backend_fallbacks(entry, was_compiled):
+        journal.note("backend fallback", name, line)
 
-    # Results that only young garbage holds must not become outputs, or what is compiled would
-    # depend on when the collector last ran.
-    gc.collect(1)
-    if not entry.describes(tape):
-        return None
-    if entry.compiled is not None and entry.compiled.fits(tape):
-        return entry.compiled
-    if not (entry.observe(tape) or entry.compiled is None or at_first_sight):
-        return None  # Only a constant that cannot become an input differs.
-    entry.compiled = None
-    entry.compiled = compile_entry(entry, tape, backend, executor)
-    entry.compiles_left -= 1
-    return entry.compiled
+
+def _announce(entry: Entry, cause: str, site: str, was_compiled: bool) -> None:
+    if journal.listeners:
+        journal.announce("cut", cause, site)
+        if entry.sightings == 1:
+            journal.announce("new graph", str(entry.number), site)
+        for name, line in _backend_fallbacks(entry, was_compiled):
+            journal.announce("fallback", name, line)
+
+
+def _backend_fallbacks(entry: Entry, was_compiled: bool) -> list[tuple[str, str]]:
+    return entry.backend_fallbacks if was_compiled else []
 
 
 @atexit.register

@@ -11,7 +11,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.graph import Graph
-from torch_lazy.runtime import cutting
+from torch_lazy.runtime import cutting, journal
 from torch_lazy.runtime.postpone import postponing
 from torch_lazy.runtime.residence import fetch
 from torch_lazy.trace import shells
@@ -20,6 +20,9 @@ from torch_lazy.trace.tape import Tape, lock, tape_for, tapes
 
 _steps = metrics.counter("MarkStep")
 _ids = itertools.count(1)
+
+reads = 0
+"""How often a buffer's values have been looked at."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +38,10 @@ class TensorInfo:
     def of(tensor: torch.Tensor) -> "TensorInfo":
         if tensor.device.type != "lazy":
             raise ValueError(f"this is not a lazy tensor: it is on {tensor.device}")
-        return _info(buffer_of(tensor))
+        return info_of(buffer_of(tensor))
 
 
-def _info(buffer: Buffer) -> TensorInfo:
+def info_of(buffer: Buffer) -> TensorInfo:
     if buffer.info is None:
         buffer.info = TensorInfo(
             next(_ids), buffer.device, buffer.layout.dtype, buffer.layout.shape
@@ -78,10 +81,10 @@ class GraphExecutor:
         tape = tape_for(device)
         with lock:
             if not _overrides(self, "should_sync_tensor"):
-                cutting.cut(tape, self)
+                cutting.cut(tape, self, journal.MARK_STEP)
                 return
-            with postponing(tape, lambda buffer: self.should_sync_tensor(_info(buffer))):
-                cutting.cut(tape, self)
+            with postponing(tape, lambda buffer: self.should_sync_tensor(info_of(buffer))):
+                cutting.cut(tape, self, journal.MARK_STEP)
 
     def mark_step(self, device: torch.device | None = None, wait: bool = False) -> None:
         """End the step on one device, or on all. Override it for work that is due once a step."""
@@ -91,6 +94,7 @@ class GraphExecutor:
             self.sync_live_tensors(tape.device)
         if wait:
             wait_for(chosen)
+        journal.current.steps += 1
 
     def set_seed(self, seed: int) -> None:
         """Called by `torch.manual_seed`; each backend gets the seed before its next run.
@@ -125,7 +129,7 @@ def register_executor(executor: GraphExecutor) -> GraphExecutor:
         raise TypeError(f"expected an instance of a torch_lazy.GraphExecutor, got {executor!r}")
 
     def register(buffer: Buffer) -> None:
-        info = _info(buffer)
+        info = info_of(buffer)
         executor.register_tensor(info)
         weakref.finalize(buffer, executor.unregister_tensor, info).atexit = False
 
@@ -147,28 +151,35 @@ def _overrides(executor: GraphExecutor, name: str) -> bool:
     return getattr(type(executor), name) is not getattr(GraphExecutor, name)
 
 
-def cut(tape: Tape) -> None:
-    cutting.cut(tape, _current)
+def cut(tape: Tape, cause: str, site: str | None = None) -> None:
+    cutting.cut(tape, _current, cause, site)
 
 
 def wait_for(chosen: Sequence[Tape]) -> None:
     """Wait for the graphs that have been cut on these tapes, and raise if one failed."""
     with lock:
         for tape in chosen:
-            for resident in list(tape.in_flight):
-                tape.in_flight.discard(resident)
-                resident.backend.wait(resident.data)
+            if residents := list(tape.in_flight):
+                tape.in_flight.clear()
+                with journal.span("waiting"):
+                    for resident in residents:
+                        resident.backend.wait(resident.data)
             cutting.raise_failure(tape)
 
 
 def read(buffer: Buffer) -> torch.Tensor:
     """The buffer's data on the host, up to date. Hold the lock while calling and while using it."""
+    global reads
+    reads += 1
     tape = tapes[buffer.ordinal]
     if buffer.data is None:
-        cut(tape)
+        cut(tape, journal.READ)
     cutting.raise_failure(tape)
     data = buffer.data
     if isinstance(data, Failure):
         raise data.error()
     assert data is not None
-    return fetch(data, buffer.layout) if isinstance(data, Resident) else data
+    if not isinstance(data, Resident):
+        return data
+    with journal.span("waiting"):
+        return fetch(data, buffer.layout)

@@ -1,5 +1,6 @@
 """Running one op at once, on the hardware, because it cannot be recorded."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels
 from torch_lazy._torch.tensors import set_window, storage_identity
-from torch_lazy.runtime import executor
+from torch_lazy.runtime import executor, journal
 from torch_lazy.runtime.interrupts import HeldInterrupt
 from torch_lazy.runtime.residence import bring_home
 from torch_lazy.trace import op_tables
@@ -16,6 +17,7 @@ from torch_lazy.trace.buffer import Resident, adopt, buffer_of, is_lazy, window_
 from torch_lazy.trace.layout import HARDWARE, Layout
 from torch_lazy.trace.operator import Operator
 from torch_lazy.trace.placement import device_of
+from torch_lazy.trace.sites import user_line
 from torch_lazy.trace.tape import lock, tapes
 
 
@@ -28,6 +30,7 @@ def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
 def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
     """Cut if need be, and run the op on its real data."""
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    name = f"aten::{operator.name}"
     device = device_of(operator, arguments)
     # Some ops write without saying so.
     writes = bool(operator.written) or operator.family in op_tables.NEVER_RECORDED
@@ -42,7 +45,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         # Pending readers go first, since the op may write.
         buffer = buffer_of(value)
         if buffer.slot >= 0:
-            executor.cut(tapes[buffer.ordinal])
+            executor.cut(tapes[buffer.ordinal], name)
         if writes and isinstance(buffer.data, Resident):
             buffer.data = bring_home(buffer.data, buffer.layout)
         pairs.append((value, hardware_view(value)))
@@ -71,15 +74,20 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
             else lower(value)
             for parameter, value in zip(operator.parameters, arguments, strict=True)
         ]
-        with HeldInterrupt():
+        start = time.perf_counter()
+        with journal.span("fallback"), HeldInterrupt():
             try:
                 returned = operator.call(lowered)
             finally:
                 for lazy, real in pairs:
                     _follow_resize(lazy, real)
-            if not operator.is_random:
-                metrics.counter(f"aten::{operator.name}").value += 1
-            return lift(returned)
+            returned = lift(returned)
+        if not operator.is_random:
+            site = user_line()
+            metrics.increment(name)
+            journal.note("fallback", name, site, time.perf_counter() - start)
+            journal.announce("fallback", name, site)
+    return returned
 
 
 def _follow_resize(lazy: torch.Tensor, real: torch.Tensor) -> None:

@@ -9,7 +9,8 @@ from torch_lazy.runtime.interrupts import HeldInterrupt
 from torch_lazy.trace.buffer import Failure
 from torch_lazy.trace.layout import HARDWARE, Layout
 from torch_lazy.trace.program import Instruction, Program
-from torch_lazy.trace.tape import Tape, user_line
+from torch_lazy.trace.sites import user_line
+from torch_lazy.trace.tape import Tape
 
 
 def interpret(program: Program, tape: Tape, interrupt: HeldInterrupt) -> Failure | None:

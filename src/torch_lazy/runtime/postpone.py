@@ -2,14 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import torch
 
 from torch_lazy._torch.modes import bare_kernels
-from torch_lazy.runtime.residence import bring_home
-from torch_lazy.trace.buffer import Buffer, Resident
-from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.runtime.residence import host_copy
+from torch_lazy.trace.buffer import Buffer
+from torch_lazy.trace.program import Program
 from torch_lazy.trace.shells import Shell
 from torch_lazy.trace.tape import DEAD, Tape
 
@@ -29,11 +26,14 @@ def postponing(tape: Tape, wanted: Callable[[Buffer], bool]) -> Iterator[None]:
         yield
         return
 
-    instructions, needed = _producers(program, set(left_out))
+    instructions = program.producers(left_out)
+    needed = {slot for each in instructions for slot in each.slots}
     numbers = tape.numbers
     with bare_kernels():
         buffers = {
-            slot: Buffer(program.layouts[slot], tape.device, _copy(value, program.layouts[slot]))
+            slot: Buffer(
+                program.layouts[slot], tape.device, host_copy(value, program.layouts[slot])
+            )
             for slot, value in tape.values.items()
             if slot in needed
         }
@@ -49,22 +49,7 @@ def postponing(tape: Tape, wanted: Callable[[Buffer], bool]) -> Iterator[None]:
             held += [shell.tensor.data for shell in shells]
             for slot in each.written:
                 tape.mark_written(buffers[slot])
-            own = numbers[each.first_number : each.first_number + len(each.slots)]
+            own = each.numbers_in(numbers)
             tape.append(each.signature, [buffers.get(slot) for slot in each.slots], own, shells)
         for slot, buffer in left_out.items():
             tape.exchange(buffer, buffers[slot])
-
-
-def _producers(program: Program, needed: set[int]) -> tuple[list[Instruction], set[int]]:
-    kept = []
-    for each in reversed(program.instructions):
-        if not needed.isdisjoint([*each.results, *each.written]):
-            kept.append(each)
-            needed.update(each.slots)
-    return kept[::-1], needed
-
-
-def _copy(value: Any, layout: Any) -> Any:
-    if isinstance(value, Resident):
-        return bring_home(value, layout)
-    return layout.empty().copy_(value) if isinstance(value, torch.Tensor) else value

@@ -9,11 +9,11 @@ happens whole or not at all.
 from typing import Any
 
 from torch_lazy.trace.buffer import Failure
+from torch_lazy.trace.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction, Program
 from torch_lazy.trace.tape import Tape
 
 _OVERWRITES = frozenset({"copy", "fill", "zero"})
-_UNINITIALISED = frozenset({"empty", "empty_strided"})
 
 
 def after_poisoned_inputs(program: Program, tape: Tape) -> dict[int, Failure]:
@@ -79,7 +79,7 @@ def _follow(
         elif replaced is not None:
             unusable.pop(replaced, None)
             unfilled.discard(replaced)
-        elif instruction.signature.operator.family in _UNINITIALISED:
+        elif instruction.signature.operator.family in UNINITIALISED:
             unfilled.update(instruction.results)
     return skipped
 

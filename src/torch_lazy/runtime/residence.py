@@ -40,6 +40,13 @@ def bring_home(resident: Resident, layout: Layout) -> torch.Tensor:
     return layout.empty().copy_(fetch(resident, layout))
 
 
+def host_copy(data: Any, layout: Layout) -> Any:
+    """A copy of what a buffer holds, wherever that is. A failure stays one."""
+    if isinstance(data, Resident):
+        return bring_home(data, layout)
+    return layout.empty().copy_(data) if isinstance(data, torch.Tensor) else data
+
+
 def evict(values: dict[int, Any], layouts: list[Layout], keep: Backend | None = None) -> None:
     """Bring a tape's inputs to the host, but for those in the backend to `keep`."""
     if Resident not in map(type, values.values()):

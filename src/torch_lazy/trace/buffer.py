@@ -1,11 +1,13 @@
 """The state behind a lazy storage. Every tensor on that storage is a window on it."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
+from torch_lazy import metrics
 from torch_lazy._torch.tensors import new_storage, new_tensor, resized_storage, set_lazy_bits
 from torch_lazy.backends import topology
 from torch_lazy.backends.base import Backend
@@ -64,6 +66,7 @@ class Buffer:
         """Its place on the tape."""
         self.info: Any = None
         """What an executor knows it by."""
+        _live.add(weakref.ref(self, _live.discard))
         if Buffer.watcher is not None:
             Buffer.watcher(self)
 
@@ -83,6 +86,21 @@ class Buffer:
         """The first tensor on this buffer."""
         layout = self.layout
         return new_tensor(self.new_storage(), layout.dtype, layout.shape, layout.stride, 0)
+
+
+_live: set[weakref.ref[Buffer]] = set()
+
+
+def bytes_held(device: torch.device | None = None) -> int:
+    buffers = [each() for each in _live.copy()]
+    return sum(
+        each.layout.nbytes
+        for each in buffers
+        if each and device in (None, each.device) and isinstance(each.data, torch.Tensor | Resident)
+    )
+
+
+metrics.gauges["DeviceBytes"] = bytes_held
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:

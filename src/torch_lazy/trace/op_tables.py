@@ -47,6 +47,9 @@ NO_META_KERNEL = frozenset({
 UPDATES_SELF = frozenset({"addbmm", "addmm", "addmv", "addr", "baddbmm"})
 """Not pointwise, yet `out=self` is the same as the in-place form."""
 
+UNINITIALISED = frozenset({"empty", "empty_strided"})
+"""Their results hold garbage."""
+
 NOT_RANDOM = frozenset({"_scaled_dot_product_flash_attention_for_cpu", "_fused_sdp_choice"})
 """Tagged as random, though they draw nothing on the CPU."""
 

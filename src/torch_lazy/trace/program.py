@@ -1,6 +1,6 @@
 """A tape's structure, decoded once per key."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,10 @@ class Instruction:
     @property
     def written(self) -> list[int]:
         return [self.slots[i] for i in self.signature.written]
+
+    def numbers_in(self, numbers: Sequence[Any]) -> Sequence[Any]:
+        """Its own among a tape's numbers: one for each operand."""
+        return numbers[self.first_number : self.first_number + len(self.slots)]
 
 
 class Program:
@@ -66,3 +70,13 @@ class Program:
         self.changed = sorted(changed)
         """The slots that the program makes or writes."""
         self.default_dtypes = {each.signature.default_dtype for each in self.instructions}
+
+    def producers(self, slots: Iterable[int]) -> list[Instruction]:
+        """The instructions that these slots' final contents depend on, in order."""
+        needed = set(slots)
+        kept = []
+        for each in reversed(self.instructions):
+            if not needed.isdisjoint([*each.results, *each.written]):
+                kept.append(each)
+                needed.update(each.slots)
+        return kept[::-1]

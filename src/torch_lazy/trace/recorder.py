@@ -15,6 +15,7 @@ import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -45,7 +46,10 @@ class Recorder:
         self.operator = operator
         self.run_now = run_now
         self.signatures: dict[Any, Signature] = {}
+        self.in_use: WeakValueDictionary[Any, Signature] = WeakValueDictionary()
+        """Also those dropped from `signatures` that a graph's key holds, so that it still hits."""
         self.kernel: Kernel
+        recorders.append(self)
 
     def record(
         self, key: Any, arguments: Sequence[Any], buffers: Sequence[Any], numbers: Sequence[Any]
@@ -72,14 +76,16 @@ class Recorder:
         if uploaded is not arguments:
             return self._call_again(uploaded)
         recordable = operator.recordable or operator.has_shape_function
-        signature = shapes.infer(operator, arguments, numbers) if recordable else None
+        if not recordable or not _forced_out.isdisjoint((operator.name, operator.family)):
+            return self.run_now(operator, arguments)
+        signature = shapes.infer(operator, arguments, numbers)
         if signature is None:
             return self.run_now(operator, arguments)
         signature.ordinal = device.index
         with lock:
             if len(self.signatures) >= SIGNATURES_PER_OP:
                 del self.signatures[next(iter(self.signatures))]
-            self.signatures.setdefault(key, signature)
+            self.signatures[key] = self.in_use.setdefault(key, signature)
             return self.record(key, arguments, buffers, numbers)
 
     def _record_general(
@@ -114,6 +120,25 @@ class Recorder:
     def _call_again(self, arguments: Sequence[Any]) -> Any:
         args, kwargs = self.operator.split(arguments)
         return self.kernel(*args, **kwargs)
+
+
+recorders: list[Recorder] = []
+_forced_out: set[str] = set()
+
+
+def forget_signatures() -> None:
+    """Empty the record cache, so that each call's shapes are inferred again."""
+    with lock:
+        for each in recorders:
+            each.signatures.clear()
+
+
+def force_fallback(names: set[str]) -> None:
+    """From now on, run the ops with these names at once, and record the others."""
+    if names != _forced_out:
+        _forced_out.clear()
+        _forced_out.update(names)
+        forget_signatures()
 
 
 def _build(returns: Any, arguments: Sequence[Any], ordinal: int, results: list[Shell]) -> Any:

@@ -17,6 +17,7 @@ from torch_lazy.trace.operator import Kind, Operator
 class Number:
     """An operand that is a Python number."""
 
+    kind: type
     as_tensor: torch.dtype | None
     """Set where it fills a tensor slot that `torch.ops` will not take a number for."""
 
@@ -25,6 +26,7 @@ class Signature:
     """Made once per distinct call, and hashed by identity: the graph's key is made of these."""
 
     __slots__ = (
+        "__weakref__",
         "arguments",
         "can_fail",
         "counter",
@@ -79,7 +81,9 @@ class Signature:
                 self.operands.append(None)
             else:
                 self.operands.append(
-                    Number(operator.tensor_dtype_for(parameter, argument, arguments))
+                    Number(
+                        type(argument), operator.tensor_dtype_for(parameter, argument, arguments)
+                    )
                 )
         count = 0
         for position, parameter in enumerate(operator.parameters):

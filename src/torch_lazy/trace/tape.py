@@ -1,8 +1,8 @@
 """The ops recorded since the last cut, on each device."""
 
 import os
-import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 from weakref import WeakSet, ref
@@ -10,14 +10,10 @@ from weakref import WeakSet, ref
 import torch
 
 from torch_lazy.backends import topology
-from torch_lazy.trace import shells
+from torch_lazy.trace import shells, sites
 from torch_lazy.trace.buffer import Buffer, Failure, Resident
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.signature import Signature
-
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
-)
 
 MAX_CODE_LENGTH = 300_000
 """About 100,000 ops: a program that never reads must not fill the memory with its tape."""
@@ -32,8 +28,8 @@ class Tape:
     """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
 
     __slots__ = (
-        "buffers", "code", "device", "done", "in_flight", "limit", "numbers", "shells", "sites",
-        "unraised", "values",
+        "branch", "buffers", "code", "device", "done", "in_flight", "limit", "numbers", "root",
+        "shells", "sites", "started", "step_site", "unraised", "values",
     )  # fmt: skip
 
     when_full: ClassVar[Callable[["Tape"], None]]
@@ -50,6 +46,13 @@ class Tape:
     def clear(self) -> None:
         self.limit = MAX_CODE_LENGTH
         """Once `code` is longer than this, the next op cuts first."""
+        self.step_site: str | None = None
+        """The line of the `optimizer.step()` that lowered the limit, if one did."""
+        self.started = 0.0
+        """When the first op was recorded."""
+        self.root: sites.Branch = {}
+        self.branch: sites.Branch | None = None
+        """Where the ops so far lead from `root`, in the tree of source lines."""
         self.code: list[Any] = []
         """For an input, its layout. For an op, its signature, then the slot of each tensor operand.
 
@@ -86,18 +89,26 @@ class Tape:
                         self._add_input(buffer)
                     entry.append(buffer.slot)
             if signature.can_fail:
-                self.sites[len(self.code)] = user_line()
+                self.sites[len(self.code)] = sites.user_line()
+            branch = self.branch or self._start()
+            branch = branch.get(signature) or sites.grow(branch, signature)
             slot = len(self.buffers)
             references = (DEAD,) * len(results)
             for shell in results:
                 shell.buffer.slot = slot
                 slot += 1
             # No call stands between these, so Ctrl-C cannot land between them.
+            self.branch = branch
             self.shells += results
             self.code += entry
             self.numbers += numbers
             self.buffers += references
             signature.counter.value += 1
+
+    def _start(self) -> sites.Branch:
+        self.started = time.perf_counter()
+        self.root = sites.root()
+        return self.root
 
     def mark_written(self, buffer: Buffer) -> None:
         """Make reads of `buffer` wait for the tape. Call with the lock held, before `append`."""
@@ -147,14 +158,6 @@ class Tape:
                 buffer.data = value
                 buffer.slot = -1
         self.clear()
-
-
-def user_line() -> str:
-    """The innermost caller outside PyTorch and torch_lazy, as "file.py:LINE"."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class _Tapes(dict[int, Tape]):

@@ -1,0 +1,68 @@
+"""Graphs as text, where `torch._lazy` shows them."""
+
+import os
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_lazy.graph.dot import digraph
+from torch_lazy.graph.text import type_text
+from torch_lazy.runtime.cache import Entry
+from torch_lazy.runtime.pending import graph_text, pending_for
+from torch_lazy.trace import recorder
+from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.snapshot import Snapshot
+from torch_lazy.trace.tape import Tape
+
+_FORMS = ("text", "backend", "dot")
+
+_latest: list[Any] = []
+"""The last cut's program, numbers and buffers."""
+
+
+def of_tensors(tensors: Sequence[torch.Tensor], form: str) -> str:
+    return graph_text(pending_for(tensors).snapshot, form)
+
+
+def of_latest_cut(form: str = "backend") -> str:
+    if not _latest:
+        raise RuntimeError("no graph has been cut yet")
+    program, numbers, buffers = _latest
+    live = [slot for slot in program.changed if buffers[slot]() is not None]
+    return graph_text(Snapshot(program.instructions, program.layouts, numbers, live), form)
+
+
+def observe_cut(entry: Entry, tape: Tape) -> None:
+    _latest[:] = entry.program, tape.numbers, tape.buffers
+    path = os.environ.get("LTC_SAVE_TENSORS_FILE")
+    if not path:
+        return
+    form = os.environ.get("LTC_SAVE_TENSORS_FMT", "text")
+    if form not in _FORMS:
+        raise ValueError(f"LTC_SAVE_TENSORS_FMT is {form!r}; choose from {', '.join(_FORMS)}")
+    frames = reversed(traceback.extract_stack())
+    stack = "".join(f"  {frame.name} ({frame.filename}:{frame.lineno})\n" for frame in frames)
+    with open(path, "a", encoding="utf-8") as file:
+        file.write(
+            f"[graph {entry.number}]\nTensorsGraphInfo:\nPython Stacktrace:\n{stack}\n"
+            f"## BEGIN_GRAPH\n{of_latest_cut(form)}\n## END_GRAPH\n\n"
+        )
+
+
+def write_record_cache(filename: str) -> None:
+    """Each op that has been recorded, with an arrow to each of its cached signatures."""
+    labels: list[str] = []
+    edges = []
+    for each in recorder.recorders:
+        op = len(labels)
+        labels += [str(each.operator.op)] * bool(each.signatures)
+        for signature in list(each.signatures.values()):
+            operands = [type_text(x) for x in signature.operands if isinstance(x, Layout)]
+            edges.append((op, len(labels)))
+            labels.append(
+                f"({', '.join(operands)}) -> {', '.join(map(type_text, signature.results))}"
+            )
+    Path(filename).write_text(digraph(labels, edges), encoding="utf-8")

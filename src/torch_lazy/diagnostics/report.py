@@ -1,0 +1,152 @@
+"""`explain()`: what made new graphs, cuts and fallbacks, and where the time went."""
+
+import collections
+from dataclasses import dataclass
+
+from torch_lazy.diagnostics.difference import describe_new
+from torch_lazy.runtime import cutting, journal
+from torch_lazy.runtime.cache import Entry
+from torch_lazy.trace.buffer import bytes_held
+from torch_lazy.trace.tape import lock
+
+_CUT_FIXES = {
+    journal.READ: "Read the value after the step, with add_step_closure, or keep it on the device.",
+    journal.LONG_TAPE: "Call mark_step() once in each iteration, so that the graph repeats.",
+}
+_FIXES = {
+    "cut": "This op needs its operands' values. Move it to the start or the end of the step.",
+    "fallback": (
+        "Use an op whose result's shape does not depend on data, such as torch.where for a mask. "
+        "For a custom op, call register_shape_function."
+    ),
+    "backend fallback": "Use ops that the backend has: see python -m torch_lazy ops.",
+    "recompile": "Nothing, if it happens once. Otherwise keep that the same in every step.",
+    "not compiled": "It was interpreted. Keep that value fixed, or mend the compiler's error.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: str
+    site: str
+    summary: str
+    details: tuple[str, ...]
+    seconds: float
+    fix: str
+    planned: bool = False
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Report:
+    """`str()` of it is the text, `html()` a self-contained page, and a notebook renders it."""
+
+    headline: str
+    times: dict[str, float]
+    findings: list[Finding]
+    """Worst first."""
+    graphs: list[Entry]
+    spans: list[journal.Span]
+
+    def __str__(self) -> str:
+        total = sum(self.times.values()) or 1
+        split = (f"{name} {duration(x)} ({x / total:.0%})" for name, x in self.times.items())
+        lines = [self.headline, f"Time: {', '.join(split)}"]
+        for rank, each in enumerate(self.findings, 1):
+            lines += [
+                "",
+                f"{rank}. {each.summary} ({duration(each.seconds)})",
+                f"   at {each.site}",
+            ]
+            lines += [f"   {detail}" for detail in each.details]
+            lines += [f"   Fix: {each.fix}"]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def html(self) -> str:
+        from torch_lazy.diagnostics import page
+
+        return page.whole_page(self)
+
+    def _repr_html_(self) -> str:
+        from torch_lazy.diagnostics import page
+
+        return page.fragment(self)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def explain() -> Report:
+    """Report on everything since the start, or since `metrics.reset()`. It needs no setting."""
+    with lock:
+        now, entries = journal.current, cutting.cache.entries()
+        places, spans, seconds = dict(now.places), list(now.spans), now.seconds.copy()
+        new_graphs = journal.next_graph - now.first_graph
+
+    def total(*kinds: str) -> int:
+        return sum(tally.count for (kind, _, _), tally in places.items() if kind in kinds)
+
+    findings = _new_graphs(entries, now.first_graph)
+    findings += [_place(*key, tally) for key, tally in places.items()]
+    findings.sort(key=lambda each: (each.planned, -each.seconds))
+    headline = (
+        f"torch_lazy: {counted(now.steps, 'step')}, {counted(total('cut'), 'cut')}, "
+        f"{counted(new_graphs, 'new graph')}, "
+        f"{counted(total('fallback', 'backend fallback'), 'fallback')}, "
+        f"{counted(bytes_held(), 'byte')} on the device"
+    )
+    dropped = new_graphs - sum(entry.number >= now.first_graph for entry in entries)
+    if dropped:
+        headline += f"; the cache has dropped {dropped:,} of the graphs, which are not shown"
+    times = {
+        "recording": seconds["recording"],
+        "compiling": seconds["compiling"],
+        "running": seconds["compiled"] + seconds["interpreted"] + seconds["fallback"],
+        "waiting": seconds["waiting"],
+    }
+    ran = {span.graph for span in spans}
+    graphs = [x for x in entries if x.number >= now.first_graph or x.number in ran]
+    return Report(headline, times, findings, graphs, spans)
+
+
+def _new_graphs(entries: list[Entry], first: int) -> list[Finding]:
+    """One finding for all the graphs that arose in the same way on the same line."""
+    groups: dict[tuple[str, str], list[tuple[Entry, str]]] = collections.defaultdict(list)
+    for i, entry in enumerate(entries):
+        if entry.number >= first:
+            difference = describe_new(entry, entries[:i])
+            groups[difference.site, difference.fix].append((entry, difference.text))
+    return [
+        Finding(
+            "new graph",
+            site,
+            counted(len(members), "new graph"),
+            tuple(
+                f"graph {x.number} ({counted(len(x.lines), 'op')}, "
+                f"{counted(x.sightings, 'run')}): {text}"
+                for x, text in members
+            ),
+            sum(entry.seconds for entry, _ in members),
+            fix,
+        )
+        for (site, fix), members in groups.items()
+    ]
+
+
+def _place(kind: str, cause: str, site: str, tally: journal.Tally) -> Finding:
+    planned = kind == "cut" and cause in journal.PLANNED
+    fix = "Nothing: this cut is planned." if planned else _CUT_FIXES.get(cause, _FIXES[kind])
+    summary = {
+        "cut": f"{counted(tally.count, 'cut')} by {cause}",
+        "fallback": f"{counted(tally.count, 'fallback')} of {cause}",
+        "backend fallback": f"{counted(tally.count, 'fallback')} of {cause}, out of the backend",
+        "recompile": f"{counted(tally.count, 'recompile')} of {cause}",
+        "not compiled": f"{counted(tally.count, 'missed compile')} of {cause}",
+    }[kind]
+    return Finding(kind, site, summary, (), tally.seconds, fix, planned)

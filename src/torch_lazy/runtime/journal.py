@@ -1,0 +1,114 @@
+"""What has happened since the last `metrics.reset()`, kept so that it can be explained afterwards.
+
+It is written once for each cut or fallback, never for a recorded op, and all of it is bounded.
+"""
+
+import collections
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from torch_lazy import metrics
+from torch_lazy._torch.profiler import profiler_span
+
+MAX_PLACES = 2000
+MAX_SPANS = 5000
+
+# The causes of a cut. Any other is the name of an op that had to run at once.
+MARK_STEP = "mark_step"
+OPTIMIZER = "optimizer.step()"
+SYNCHRONIZE = "synchronize"
+READ = "a read"
+LONG_TAPE = "the limit on pending ops"
+PLANNED = frozenset({MARK_STEP, OPTIMIZER, SYNCHRONIZE})
+
+logger = logging.getLogger("torch_lazy")
+
+_METRICS = {
+    "compiling": "CompileTime",
+    "interpreted": "InterpretTime",
+    "compiled": "ExecuteTime",
+    "fallback": "FallbackTime",
+    "waiting": "WaitTime",
+}
+
+
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    kind: str
+    graph: int | None
+    step: int
+    start: float
+    seconds: float
+
+
+@dataclass(slots=True)
+class Journal:
+    first_graph: int
+    """Graphs are numbered as they are met; those from this one on are new."""
+    steps: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
+    """By kind of span, and for "recording"."""
+    spans: collections.deque[Span] = field(
+        default_factory=lambda: collections.deque(maxlen=MAX_SPANS)
+    )
+    places: dict[tuple[str, str, str], Tally] = field(default_factory=dict)
+    """By kind ("cut", "fallback", "recompile" or "not compiled"), cause and user's line."""
+
+
+next_graph = 1
+current = Journal(next_graph)
+
+listeners: list[Callable[[str, str, str], None]] = []
+"""Told the kind, cause and line of each event once it is over. They may raise."""
+
+
+@metrics.on_reset
+def _start_anew() -> None:
+    global current
+    current = Journal(next_graph)
+
+
+def number_graph() -> int:
+    global next_graph
+    next_graph += 1
+    return next_graph - 1
+
+
+def note(kind: str, cause: str, site: str, seconds: float = 0.0) -> None:
+    places = current.places
+    tally = places.get((kind, cause, site))
+    if tally is None:
+        logger.info("%s at %s: %s", kind, site, cause)
+        tally = Tally()
+        if len(places) < MAX_PLACES:
+            places[kind, cause, site] = tally
+    tally.count += 1
+    tally.seconds += seconds
+
+
+def announce(kind: str, cause: str, site: str) -> None:
+    for listener in listeners:
+        listener(kind, cause, site)
+
+
+@contextlib.contextmanager
+def span(kind: str, graph: int | None = None) -> Iterator[None]:
+    """Time a block, for the timeline, the timed metrics and `torch.profiler`."""
+    start = time.perf_counter()
+    try:
+        with profiler_span(f"torch_lazy::{kind}"):
+            yield
+    finally:
+        seconds = time.perf_counter() - start
+        current.seconds[kind] += seconds
+        current.spans.append(Span(kind, graph, current.steps + 1, start, seconds))
+        metrics.sample(_METRICS[kind], seconds * 1e3)

@@ -1,0 +1,79 @@
+"""The pending ops behind chosen tensors, taken without cutting the tape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.modes import no_user_modes
+from torch_lazy.backends.registry import current_backend
+from torch_lazy.backends.split import split
+from torch_lazy.graph import Graph
+from torch_lazy.graph.dot import to_dot
+from torch_lazy.runtime import executor, journal
+from torch_lazy.trace.buffer import Buffer, buffer_of, is_lazy
+from torch_lazy.trace.program import Program
+from torch_lazy.trace.snapshot import Snapshot
+from torch_lazy.trace.tape import lock, tapes
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    snapshot: Snapshot
+    """Its outputs are the tensors' buffers, in order."""
+    device: torch.device
+    buffers: list[Buffer | None]
+    """For each of its inputs, the buffer if that is still alive."""
+    data: list[Any]
+    """For each of its inputs, what the buffer held before the pending ops. It is not a copy."""
+
+
+def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
+    for tensor in tensors:
+        if not is_lazy(tensor):
+            what = f"on {tensor.device}" if isinstance(tensor, torch.Tensor) else repr(tensor)
+            raise RuntimeError(f"an argument is not a lazy tensor: it is {what}")
+    devices = {tensor.device for tensor in tensors} or {torch.device("lazy", 0)}
+    if len(devices) > 1:
+        raise RuntimeError(
+            f"the tensors must be on one device, but are on {sorted(map(str, devices))}"
+        )
+    (device,) = devices
+    tape = tapes[device.index]
+    with lock:
+        if tape.done:
+            executor.cut(tape, journal.SYNCHRONIZE)
+        tape.release_shells()
+        program = Program(tape.code)
+        layouts, data = list(program.layouts), dict(tape.values)
+        buffers = [each() for each in tape.buffers]
+        slots: dict[Buffer, int] = {}
+        for buffer in map(buffer_of, tensors):
+            if slots.setdefault(buffer, buffer.slot) < 0:
+                slots[buffer] = len(layouts)
+                data[len(layouts)] = buffer.data
+                layouts.append(buffer.layout)
+                buffers.append(buffer)
+        outputs = [slots[buffer_of(tensor)] for tensor in tensors]
+        snapshot = Snapshot(program.producers(outputs), layouts, tape.numbers, outputs)
+    inputs = snapshot.inputs
+    return Pending(snapshot, device, [buffers[i] for i in inputs], [data[i] for i in inputs])
+
+
+def graph_text(snapshot: Snapshot, form: str) -> str:
+    """The graph as "text", as "dot", or as the current "backend" would see it."""
+    # Its tracer takes a second to import.
+    from torch_lazy.backends.decompose import decompose
+
+    with no_user_modes():
+        graph: Graph = snapshot.graph()
+        backend = current_backend()
+        if form == "dot":
+            return to_dot(graph)
+        if form == "text" or backend is None:
+            return str(graph)
+        parts = split(decompose(graph, backend), backend)
+        return "\n".join(
+            backend.text(part) if supported else str(part) for part, supported in parts
+        )
