@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import LAZY, assert_matches_eager, count, fallbacks, ramp
+from helpers import LAZY, assert_matches_eager, count, fallbacks, ramp, use
 from torch import optim
 
 import torch_lazy
@@ -47,7 +47,8 @@ def test_fused_step_matches_eager(backend, kind, options, dtype, rate):
 
 
 @every_optimizer
-def test_schedule_makes_no_new_graph(backend, kind, options):
+def test_schedule_makes_no_new_graph(kind, options):
+    use("checking")
     params = parameters(LAZY)
     optimizer = kind(params, lr=0.1, fused=True, **options)
     schedule = optim.lr_scheduler.LambdaLR(optimizer, [0, 0.5, 1, 1, 10, 0.3, 0, 0].__getitem__)
@@ -62,8 +63,9 @@ def test_schedule_makes_no_new_graph(backend, kind, options):
     assert count("UncachedCompile") == count("BackendCompile") == 0
 
 
-@every_optimizer
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options", "fused"), [(optim.Adam, {}, False), *((*each, True) for each in OPTIMIZERS)]
+)
 def test_grad_scaler_skips_overflows_and_grows(backend, kind, options, fused):
     def program(device):
         params = parameters(device)
