@@ -16,8 +16,8 @@ _STRIDES = "Give this tensor the same layout in every step, for instance with .c
 _TYPES = "Keep the dtype, and each number's Python type, the same in every step."
 _ARGUMENTS = "This argument is part of the graph. Keep it fixed, or limit it to a few values."
 _OTHER_OPS = (
-    "Nothing, if this happens only in the first steps. Otherwise keep Python's branches the same "
-    "from step to step, for instance with torch.where."
+    "Nothing, if this happens only in the first steps. Otherwise keep Python's branches and reads "
+    "the same from step to step, for instance with torch.where."
 )
 
 
@@ -35,15 +35,9 @@ def describe_new(entry: Entry, earlier: Sequence[Entry]) -> Difference:
     ]
     candidates = (alike or earlier)[-_CANDIDATES:]
     nearest = max(reversed(candidates), key=lambda x: _closeness(entry, x), default=None)
-    if nearest is None or not ops or _ops(nearest)[:1] != ops[:1]:
-        text = (
-            "it is the first graph"
-            if nearest is None
-            else "no known graph starts with its first op"
-        )
-        return Difference(
-            entry.lines[0] if ops else entry.cut_site, text, "Nothing, if it repeats or is set-up."
-        )
+    if nearest is None:
+        site = entry.lines[0] if ops else entry.cut_site
+        return Difference(site, "it is the first graph", "Nothing, if it repeats or is set-up.")
 
     against = f"against graph {nearest.number}"
     new, old = entry.program.instructions, nearest.program.instructions
