@@ -11,6 +11,7 @@ For `add.Tensor(self, other, *, alpha=1)` it is:
         return record(key, (a0, a1, a2), (b0, b1, None), (n0, n1, a2))
 """
 
+import builtins
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -209,6 +210,7 @@ def _source(operator: Operator) -> str:
 def recording_kernel(name: str, run_now: RunNow) -> Kernel:
     """A kernel for the overload of that name, which costs next to nothing until it is called."""
     namespace: dict[str, Any] = {"name": name, "run_now": run_now, "generate": _generate}
+    namespace["__builtins__"] = builtins
     namespace["kernel"] = kernel = types.FunctionType(_first_call.__code__, namespace, name)
     return kernel
 
