@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, LAZY, assert_matches_eager, assert_same, count, fallbacks, ramp
+from helpers import CPU, LAZY, assert_matches_eager, assert_same, count, fallbacks, ramp, use
 
 import torch_lazy
 from torch_lazy.trace import shapes
@@ -16,6 +16,10 @@ def gradient(function, x):
 
 def labels(x):
     return torch.tensor([1, 0, 3, 2], device=x.device)
+
+
+def channels_last(x):
+    return torch.stack([x, -x])[None].contiguous(memory_format=torch.channels_last)
 
 
 def multiply_into_self(x):
@@ -45,6 +49,11 @@ RECORDED = {
     "cholesky": lambda x: torch.cholesky(x @ x.t() + torch.eye(len(x), device=x.device)),
     "geqrf": lambda x: tuple(torch.geqrf(x + torch.eye(len(x), device=x.device))),
     "histogram": lambda x: tuple(torch.histogram(x, 3)),
+    "max_unpool2d, channels last": lambda x: F.max_unpool2d(
+        *F.max_pool2d(channels_last(x[:4, :4]), 2, return_indices=True), 2
+    ),
+    "out= in column order": lambda x: torch.linalg.qr(x, out=(x.new_empty(0), x.new_empty(0)))[1],
+    "out= with gaps": lambda x: torch.msort(x, out=x.new_zeros(*x.shape, 2)[..., 0]),
     "mish": lambda x: gradient(F.mish, x),
     "multi_margin_loss": lambda x: gradient(lambda y: F.multi_margin_loss(y[:4], labels(y)), x),
 }
@@ -61,6 +70,12 @@ def test_recorded_without_a_cut(backend, either_inference, name):
     assert not fallbacks()
     if isinstance(expected, torch.Tensor):
         assert result.stride() == expected.stride()
+
+
+def test_indexing_an_empty_dimension_raises_at_the_call(either_inference):
+    table = torch.empty(0, 3, device=LAZY)
+    with pytest.raises(RuntimeError, match="dim should be positive"):
+        F.embedding(torch.zeros(either_inference, dtype=torch.long, device=LAZY), table)
 
 
 def test_comparisons_of_whole_tensors_do_not_fall_back(backend):
@@ -130,3 +145,23 @@ def test_a_bad_0d_tensor_raises_by_the_next_read(backend, dtype, call, good, bad
     with pytest.raises(RuntimeError, match=r"test_operators\.py:\d+"):
         program(LAZY, bad).cpu()
     torch_lazy.mark_step(wait=True)
+
+
+def complex_diagonal(x):
+    z = torch.complex(x, x.flip(0)).requires_grad_()
+    return torch.autograd.grad(torch.corrcoef(z), z, z.detach().t())
+
+
+INDUCTOR_FAULTS = [
+    complex_diagonal,
+    lambda x: torch.linspace(4.3, -3, 50, dtype=torch.int64, device=x.device),
+    lambda x: torch.var_mean(x[:0]),
+    lambda x: gradient(lambda y: F.interpolate(y[None, None], scale_factor=1.7), x),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:.*complex operators")
+def test_what_inductor_gets_wrong_is_left_to_pytorch():
+    use("inductor")
+    assert_matches_eager(lambda device: [each(ramp(4, 4).to(device)) for each in INDUCTOR_FAULTS])
+    assert not count("ExecuteInterpreted")

@@ -4,18 +4,22 @@ import torch
 
 from torch_lazy._torch.dispatch import aten
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
-from torch_lazy.graph import Graph
+from torch_lazy.backends.inductor_faults import gets_wrong
+from torch_lazy.graph import Graph, Node
 
 _OPTIONS = {
     # Round to bfloat16 and float16 wherever eager does.
     "emulate_precision_casts": True,
-    # The core checks the layouts of what it passes and of what it gets back.
-    "size_asserts": False,
+    # Without these, an ATen kernel whose strides differ from its meta kernel's is misread.
+    "size_asserts": True,
 }
 
 
 class InductorBackend(Backend):
     accepts_donations = True
+
+    def supports(self, node: Node) -> bool:
+        return not gets_wrong(node)
 
     def compile(self, graph: Graph) -> Executable:
         # This takes seconds, which a program that compiles nothing should not pay.

@@ -147,8 +147,10 @@ def _add_out(op: Any, sample: Any, inputs: Any, empty: bool) -> bool:
         return example.new_full((*example.shape, 2), 3)[..., 1]
 
     def run() -> Any:
+        placed = place(inputs, CPU)
         torch.default_generator.manual_seed(0)
-        return _plain(op, sample, place(inputs, CPU), CPU)
+        returned = _plain(op, sample, placed, CPU)
+        return placed["kwargs"].get("out", returned)
 
     try:
         examples = tensors_in(plain := run())

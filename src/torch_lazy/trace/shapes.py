@@ -15,6 +15,7 @@ import torch
 
 from torch_lazy._torch.modes import bare_kernels, fake_tensors
 from torch_lazy._torch.tensors import set_lazy_bits, storage_identity
+from torch_lazy.trace import op_tables
 from torch_lazy.trace.layout import HARDWARE, Layout
 from torch_lazy.trace.operator import Kind, Operator
 from torch_lazy.trace.signature import Number, Signature
@@ -48,16 +49,30 @@ def infer(operator: Operator, arguments: Sequence[Any], numbers: Sequence[Any]) 
             if operator.has_shape_function:  # Its real kernel is not ours to try out.
                 with fake_tensors():
                     _note_results(signature, *_run(signature, numbers, Layout.empty))
-            elif sum(each.numel for each in layouts) <= REAL_KERNEL_LIMIT:
+            elif not (_suits_meta_kernel(operator, layouts) and _infer_by_meta(signature, numbers)):
                 _note_results(signature, *_run_on_placeholders(signature, numbers))
-            else:
-                _check_dtypes(signature, numbers)
-                with fake_tensors():
-                    _note_results(signature, *_run(signature, numbers, Layout.empty))
         except Exception:
             return None
     # Let the allocator refuse at the call what it would refuse later.
     return None if any(each.nbytes > _MEMORY_BYTES for each in signature.results) else signature
+
+
+def _suits_meta_kernel(operator: Operator, layouts: Sequence[Layout]) -> bool:
+    family = operator.family
+    if family in op_tables.NO_META_KERNEL or family in op_tables.INEXACT_META_KERNEL:
+        return False
+    # Only the real kernel refuses to index a dimension that is empty.
+    sizes = [each.numel for each in layouts]
+    return sum(sizes) > REAL_KERNEL_LIMIT and all(sizes)
+
+
+def _infer_by_meta(signature: Signature, numbers: Sequence[Any]) -> bool:
+    """False if an `out=` tensor would change: meta kernels seldom lay those out as eager does."""
+    _check_dtypes(signature, numbers)
+    with fake_tensors():
+        _note_results(signature, *_run(signature, numbers, Layout.empty))
+    resized, signature.resized = signature.resized, {}
+    return not resized
 
 
 def _run(
