@@ -88,6 +88,14 @@ def test_tensor_ids():
     assert torch._lazy.get_tensor_id(x) == ids[0]
 
 
+def test_a_dead_tensors_id_is_not_reused():
+    x, ids = ramp(4).to(LAZY), set()
+    for _ in range(3):
+        ids.add(torch._lazy.get_tensor_id(x + 1))
+        mark_step()
+    assert len(ids) == 3
+
+
 def test_closures_share_one_queue_with_the_cores():
     seen, done = [], threading.Event()
     add_step_closure(seen.append, args=(1,))

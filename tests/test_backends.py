@@ -244,6 +244,34 @@ def test_wrong_results_are_reported_by_name_and_nothing_is_lost(spoil, message):
     assert_same(x, ramp(3) + 1)
 
 
+def test_wrong_results_of_a_stage_are_reported_by_name():
+    class Faulty(Plain):
+        def supports(self, node):
+            return node.op is not aten.add.Tensor
+
+        def compile(self, graph):
+            return lambda *inputs: [x[:1] for x in graph.to_fx()(*inputs)]
+
+    install(Faulty())
+    x = ramp(3).to(LAZY)
+    with pytest.raises(RuntimeError, match=r"'mine' returned float32\[1\] for output 0"):
+        (x.neg() + x).cpu()
+
+
+def test_a_backend_that_drops_clones_makes_no_aliases():
+    class Thrifty(Plain):
+        def compile(self, graph):
+            return lambda x: [x] * len(graph.outputs)
+
+    for _ in range(2):
+        install(Thrifty())
+        x = ramp(3).to(LAZY)
+        y, z = x.clone(), x.clone()
+        mark_step()
+        use("interpreter")
+        assert_same([y.add_(1), x, z], [ramp(3) + 1, ramp(3), ramp(3)])
+
+
 def test_a_wrong_opaque_result_is_reported_on_download():
     class Faulty(Owner):
         def compile(self, graph):
@@ -287,7 +315,7 @@ def test_a_crash_after_donation_poisons_instead_of_giving_half_an_update():
 
     install(Crashing())
     x = ramp(3).to(LAZY).neg_()
-    with pytest.raises(MemoryError):
+    with pytest.raises(RuntimeError, match="are lost: MemoryError"):
         mark_step()
     with pytest.raises(RuntimeError, match="'mine' failed in mid-run"):
         x.cpu()
@@ -440,11 +468,12 @@ def test_devices_of_any_type_with_a_default_that_is_not_the_first():
         with pytest.raises(RuntimeError, match="no device lazy:3"):
             a.to("lazy:3")
 
+        torch_lazy.add_step_closure(lambda: print("closure"))
         config.backend = "torchscript"
         assert ((a * 2).tolist(), (b * 2).tolist()) == ([6, 6], [6, 6])
         """
     )
-    assert done.stdout == "closed\n"
+    assert done.stdout == "closure\nclosed\n"
 
 
 def test_backends_are_imported_only_when_chosen_and_a_missing_one_names_its_extra():

@@ -153,6 +153,15 @@ def test_a_long_tape_is_cut(monkeypatch):
     assert_same(x, ramp(3) + 200)
 
 
+def test_a_loop_over_batches_is_cut_before_they_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(tape, "MAX_UPLOADED_BYTES", 1000)
+    total = torch.zeros(()).to(LAZY)
+    for _ in range(30):
+        total += torch.ones(100).to(LAZY).sum()
+    assert (count("UncachedCompile"), count("CachedCompile")) == (1, 8)
+    assert total.item() == 3000
+
+
 def test_the_graph_cache_drops_what_has_gone_unused_longest(monkeypatch):
     monkeypatch.setattr(cache, "MAX_GRAPHS", 3)
     for size in (1, 2, 1, 3, 1, 4, 1, 5, 1, 2):

@@ -34,6 +34,7 @@ CHANGES = {
     "strides were (2, 1), are now (1, 2)": lambda x, new: x.exp() + (SQUARE.t() if new else SQUARE),
     "was a Python int, is now a Python float": lambda x, new: x.exp() * (2.0 if new else 2),
     "'dim', the value was 0, is now -1": lambda x, new: x.exp().cumsum(-1 if new else 0),
+    "'size', the value was 1, is now 2": lambda x, new: torch.unfold_copy(x, 0, 1 + new, 1),
     "op was aten::sin, is now aten::cos": lambda x, new: x.exp().cos() if new else x.exp().sin(),
     "number of tensors was 1, is now 2": lambda x, new: torch.cat([x.exp()] * (1 + new)),
     "aten::sub reads other tensors": lambda x, new: x.exp() - x if new else x - x.exp(),
@@ -205,6 +206,25 @@ def test_strict_raises_unless_allowed_and_loses_nothing(kind, fault, message):
     assert_same(x, expected)
 
 
+def test_strict_sees_a_step_without_mark_step_and_a_recompile():
+    use("checking")
+    weight = ramp(4).to(LAZY).requires_grad_()
+    optimizer = torch.optim.SGD([weight])
+
+    def step(size, slope=0.1):
+        F.leaky_relu(weight[:size], slope).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(2)
+    with strict():
+        step(2)
+    with pytest.raises(StrictError, match="was 2, is now 3"), strict():
+        step(3)
+    with pytest.raises(StrictError, match="a scalar of aten::leaky_relu changed"), strict():
+        step(2, slope=0.2)
+
+
 def test_strict_refuses_an_unknown_kind():
     with pytest.raises(ValueError, match="choose from 'new graph'"), strict(["graphs"]):
         pass
@@ -240,6 +260,18 @@ def test_checking_finds_a_planted_fault_and_writes_a_script(checking):
     assert "Tensor-likes are not close" in done.stderr
     with open(script) as file:
         assert re.findall(r"= torch.ops.aten.(\w+)\.", file.read()) == ["sin"]
+
+
+def test_checking_notices_a_small_update_that_was_skipped(checking):
+    class Idle(torch_lazy.Backend):
+        def compile(self, graph):
+            return lambda x, *scalars: [x.clone()]
+
+    torch_lazy.register_backend("idle", Idle)
+    use("idle")
+    _weight = (ramp(4) * 5).to(LAZY).sub_(1e-3)
+    with pytest.raises(MismatchError, match="aten::sub_"):
+        mark_step()
 
 
 @pytest.mark.parametrize("name", ["checking", "xla"])

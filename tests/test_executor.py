@@ -79,6 +79,24 @@ def test_a_tensor_left_out_of_steps_is_still_right_when_read():
     assert_matches_eager(program)
 
 
+def test_postponing_neither_grows_the_tape_nor_repeats_an_error():
+    class Never(GraphExecutor):
+        def should_sync_tensor(self, info):
+            return False
+
+    register_executor(Never())
+    x = torch.zeros(2).to(LAZY)
+    for _ in range(20):
+        x = x + 1
+        mark_step()
+    assert count("UncachedCompile") == 2
+    _bad = x[torch.tensor([9])]
+    with pytest.raises(IndexError, match=r"test_executor\.py"):
+        mark_step(wait=True)
+    mark_step(wait=True)
+    assert x.tolist() == [20, 20]
+
+
 def test_mark_step_and_syncing_can_be_overridden():
     events = []
 

@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -75,10 +76,46 @@ def test_a_write_lost_to_an_old_failure_is_reported(backend):
     bad, total = ramp(3).to(LAZY)[torch.tensor([5])], torch.ones(1).to(LAZY)
     with pytest.raises(IndexError):
         mark_step(wait=True)
+    total += 5
     total += bad
     with pytest.raises(IndexError):
         total.cpu()
-    assert total.item() == 1
+    assert total.item() == 6
+
+
+@pytest.mark.parametrize("bad_step", [0, 2])
+@pytest.mark.parametrize("read", ["before the update", "after it", "after it and a cut", "never"])
+def test_training_goes_on_as_in_eager_after_a_bad_batch(backend, read, bad_step):
+    def program(device):
+        model = torch.nn.Linear(4, 3).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+        errors = 0
+        for step in range(5):
+            labels = torch.tensor([0, 1, 99 if step == bad_step else 2]).to(device)
+            try:
+                loss = F.cross_entropy(model(ramp(3, 4).to(device)), labels)
+                loss.backward()
+                if read == "before the update":
+                    loss.item()
+                if read == "after it and a cut":
+                    mark_step()
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=read != "after it and a cut")
+                mark_step(wait=read != "never" or step in (0, 4))
+            except IndexError:
+                errors += 1
+        return errors, list(model.parameters())
+
+    assert_matches_eager(program)
+
+
+def test_an_error_goes_to_the_thread_that_recorded_the_op(backend):
+    total, other = torch.ones(1).to(LAZY), ramp(2).to(LAZY) + 1
+    total += ramp(3).to(LAZY)[torch.tensor([5])]
+    with ThreadPoolExecutor() as pool:
+        assert_same(pool.submit(other.cpu).result(), ramp(2) + 1)
+    with pytest.raises(IndexError):
+        total.cpu()
 
 
 @pytest.mark.parametrize("bad_step", [0, 3])
@@ -165,17 +202,25 @@ def test_an_interrupt_in_a_compile_loses_nothing():
     assert x.tolist() == [1, 1]
 
 
-def test_an_interrupt_at_any_call_gives_no_wrong_value(backend):
-    """Python runs signal handlers at calls, so raise SIGINT at each of a step's calls in turn."""
+@pytest.mark.parametrize("handling", ["raise", "read and record"])
+def test_a_signal_at_any_call_gives_no_wrong_value(backend, handling):
+    """Python runs signal handlers at calls, so raise a signal at each of a step's calls in turn."""
+    tensors = {}
+
+    def handler(number, frame):
+        if handling == "raise":
+            raise KeyboardInterrupt
+        tensors["w"].cpu()
+        tensors["handled"] += 1
 
     def step(x, w):
         y = (x * 2).t() @ w
         x[0].add_(1)
         w.mul_(2)
         mark_step()
-        return y
+        return y.cpu()
 
-    def interrupt_at(target):
+    def signal_at(target):
         calls = 0
 
         def profile(frame, event, arg):
@@ -183,26 +228,35 @@ def test_an_interrupt_at_any_call_gives_no_wrong_value(backend):
             if event in ("call", "c_return") and "torch_lazy" in frame.f_code.co_filename:
                 calls += 1
                 if calls == target:
-                    signal.raise_signal(signal.SIGINT)
+                    signal.raise_signal(signal.SIGUSR1)
 
         x, w = torch.ones(2, 2).to(LAZY), torch.ones(2, 2).to(LAZY)
+        tensors.update(w=w, handled=torch.zeros(()).to(LAZY))
         try:
             sys.setprofile(profile)
-            step(x, w)
+            assert step(x, w).sum() == 16
         except KeyboardInterrupt:
             pass
         finally:
             sys.setprofile(None)
+        assert (torch.ones(1, requires_grad=True) * 2).requires_grad
+        assert tensors["handled"].item() == (handling != "raise" and calls >= target)
         return calls >= target, ((x + 0).sum().item(), w.sum().item())
 
-    interrupt_at(10**9)
-    outcomes, target, interrupted = set(), 0, True
-    while interrupted:
-        target += 1
-        interrupted, outcome = interrupt_at(target)
-        outcomes.add(outcome)
-    assert outcomes == {(4, 4), (6, 4), (6, 8)}
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        signal_at(10**9)
+        outcomes, target, arrived = set(), 0, True
+        while arrived:
+            target += 1
+            arrived, outcome = signal_at(target)
+            outcomes.add(outcome)
+        assert signal.getsignal(signal.SIGUSR1) is handler
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert outcomes == ({(4, 4), (6, 4), (6, 8)} if handling == "raise" else {(6, 8)})
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize("reads", [False, True])

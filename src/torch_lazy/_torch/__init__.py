@@ -1,4 +1,4 @@
 """Every private PyTorch name that torch_lazy calls or patches, by topic, each with its reason.
 
-Imports nothing else from torch_lazy.
+Imports only `interrupts`.
 """

@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from torch_lazy._torch.dispatch import aten
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 
 
 def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
@@ -19,7 +19,7 @@ def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
         empty = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
         return empty.requires_grad_(x.requires_grad)
 
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         choice = aten._fused_sdp_choice.default(*map(stand_in, args), **kwargs)
     return bool(choice == SDPBackend.FLASH_ATTENTION.value)
 

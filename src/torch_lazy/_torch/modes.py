@@ -16,6 +16,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_lazy.interrupts import HeldInterrupt
+
 _C: Any = torch._C
 
 
@@ -33,20 +35,10 @@ _BELOW_AUTOGRAD = (
 _NEW_THREAD = _key_set("BackendSelect", "ADInplaceOrView"), _AUTOCAST
 
 
-class bare_kernels:
-    """Within this, an op goes straight to its device's kernel."""
-
-    __slots__ = ("_functions", "_keys")
-
-    def __enter__(self) -> None:
-        self._keys = _C._ForceDispatchKeyGuard(*_BELOW_AUTOGRAD)
-        self._functions = _C.DisableTorchFunction()
-        self._keys.__enter__()
-        self._functions.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self._functions.__exit__(*error)
-        self._keys.__exit__(*error)
+# Within these two, an op goes straight to its device's kernel. They are PyTorch's own C++ guards,
+# unwrapped: Ctrl-C could land inside a Python wrapper, and leave autograd off for the thread.
+bare_kernels = functools.partial(_C._ForceDispatchKeyGuard, *_BELOW_AUTOGRAD)
+no_overrides = _C.DisableTorchFunction
 
 
 @contextlib.contextmanager
@@ -73,13 +65,13 @@ def fake_tensors() -> Iterator[None]:
     """Within this, tensors have no data and ops run their meta kernels as the hardware would."""
     # The mode logs a traceback for each op that it rejects; we let the real kernel speak instead.
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        with no_user_modes():
+    with HeldInterrupt(), no_user_modes():
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
             # An op with no meta kernel runs its real one on zeros.
             mode = FakeTensorMode(allow_fallback_kernels=True)
             mode.cache_enabled = False  # It has no bound, and we keep our own.
             with mode:
                 yield
-    finally:
-        logger.disabled = was_disabled
+        finally:
+            logger.disabled = was_disabled

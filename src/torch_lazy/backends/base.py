@@ -23,7 +23,8 @@ class Backend(abc.ABC):
         """Return a function that takes the graph's inputs positionally and returns its outputs.
 
         `return graph.to_fx()` is a working implementation. Inputs and outputs are CPU tensors,
-        whose strides are the backend's choice, unless it owns its data.
+        whose strides are the backend's choice, unless it owns its data. The core keeps the outputs
+        and may later write to them or donate them, so each run must return new ones.
         """
 
     accepts_donations = False

@@ -1,6 +1,7 @@
 """Backends by name. Each is imported and built only when chosen."""
 
 import atexit
+import contextlib
 import importlib
 import importlib.metadata
 from collections.abc import Callable
@@ -23,6 +24,7 @@ _factories: dict[str, Callable[[], Backend]] = {
     "xla": _built_in("xla", "XlaBackend"),
 }
 _built: dict[str, Backend | None] = {INTERPRETER: None}
+_to_close: list[Backend] = []
 
 
 def register_backend(name: str, factory: Callable[[], Backend]) -> None:
@@ -84,8 +86,16 @@ def _build(name: str) -> Backend:
         raise TypeError(
             f"the factory of backend {name!r} returned {backend!r}, not a torch_lazy.Backend"
         )
-    atexit.register(backend.close)
+    _to_close.append(backend)
     return backend
+
+
+# Registered before any other exit handler of ours, so that it runs after them.
+@atexit.register
+def _close_all() -> None:
+    with contextlib.ExitStack() as stack:
+        for backend in _to_close:
+            stack.callback(backend.close)
 
 
 def _check_name(name: Any) -> None:

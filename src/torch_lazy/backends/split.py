@@ -11,6 +11,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.dispatch import schema_of
 from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.results import check_results, check_type
 from torch_lazy.backends.transfer import download, upload
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.node import values_in
@@ -62,10 +63,12 @@ class Staged:
         self,
         graph: Graph,
         parts: list[tuple[Graph, bool]],
+        name: str,
         backend: Backend,
         compile_part: Callable[[Graph], Executable],
     ) -> None:
         self._graph = graph
+        self._name = name
         self._backend = backend
         last_stage = {value: i for i, (part, _) in enumerate(parts) for value in part.inputs}
         kept = set(graph.outputs)
@@ -91,12 +94,14 @@ class Staged:
 
         def as_tensor(value: Value) -> torch.Tensor:
             if value not in tensors:
-                tensors[value] = download(backend, data[value])
+                tensors[value] = tensor = download(backend, data[value])
+                check_type(self._name, None, (tensor.dtype, tensor.shape), value)
             return tensors[value]
 
         for part, supported, run, finished in self._stages:
             if supported:
                 results = run(*map(as_data, part.inputs))
+                check_results(self._name, backend, results, part.outputs)
                 if not backend.owns_data:
                     results = [result.contiguous() for result in results]
                 data.update(zip(part.outputs, results, strict=True))

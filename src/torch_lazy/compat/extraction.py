@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from torch_lazy import metrics
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy._torch.tensors import storage_identity
 from torch_lazy.device.module import synchronize
 from torch_lazy.runtime import cutting, executor, journal
 from torch_lazy.runtime.executor import TensorInfo, info_of
@@ -28,7 +29,7 @@ class _Extracted:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         unique = list({id(each): each for each in tensors}.values())
-        with lock, bare_kernels():
+        with lock, bare_kernels(), no_overrides():
             pending = pending_for(unique)
             self.snapshot = snapshot = pending.snapshot
             layouts = (snapshot.layouts[slot] for slot in snapshot.inputs)
@@ -67,7 +68,7 @@ class _Extracted:
             raise RuntimeError(
                 f"the graph takes {count + len(self.scalars)} inputs, but got {len(inputs)}"
             )
-        with lock, bare_kernels():
+        with lock, bare_kernels(), no_overrides():
             data = [
                 _checked_copy(x, snapshot.layouts[slot])
                 for x, slot in zip(inputs, snapshot.inputs, strict=False)
@@ -134,7 +135,10 @@ def extract_compiled_graph(
 ) -> Callable[..., list[torch.Tensor]]:
     """Record the model once. The result runs that graph on CPU tensors like the examples."""
     arguments = [each.detach().to("lazy", copy=True) for each in example_inputs]
+    layouts = list(map(Layout.of, arguments))
     results = _record(_on_lazy_device(model), arguments)
+    if layouts != list(map(Layout.of, arguments)):
+        raise RuntimeError("cannot extract a graph that changes an input's shape or strides")
     extracted = _Extracted([*arguments, *results])
     place = {key: i for i, key in enumerate(dict.fromkeys(map(id, [*arguments, *results])))}
     returned = [place[id(each)] for each in results]
@@ -145,6 +149,9 @@ def extract_compiled_graph(
     def run(*args: torch.Tensor) -> list[torch.Tensor]:
         if len(args) != len(given):
             raise TypeError(f"the graph takes {len(given)} arguments, but got {len(args)}")
+        storages = list(map(storage_identity, args))
+        if any(storages.count(storages[i]) > 1 for i in written):
+            raise RuntimeError("an argument that the graph updates shares memory with another")
         inputs = list(extracted.inputs)
         for position, argument in zip(given, args, strict=True):
             inputs[position] = argument

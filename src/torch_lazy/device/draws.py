@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import Kernel, Op, aten
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.device.kernels import kernel_in
 from torch_lazy.trace.buffer import adopt
 from torch_lazy.trace.layout import HARDWARE, Layout
@@ -19,7 +19,7 @@ KERNELS: dict[str, Kernel] = {}
 
 def _fill_with_draw(op: Op) -> Kernel:
     def kernel(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        with bare_kernels():
+        with bare_kernels(), no_overrides():
             # The stream that a kernel draws depends on the strides that it writes.
             drawn = op(Layout.of(target).empty(), *args, **kwargs)
             return target.copy_(adopt(drawn, target.device))
@@ -39,7 +39,7 @@ KERNELS.update({
 
 @kernel_in(KERNELS, aten.randperm.generator_out)
 def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -> torch.Tensor:
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         drawn = torch.randperm(n, generator=generator, dtype=out.dtype, device=HARDWARE)
         return out.resize_(n).copy_(adopt(drawn, out.device))
 
@@ -49,7 +49,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     """The CPU's dropout, with the mask kept as booleans: a quarter of the memory."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         mask = torch.empty_like(x, dtype=torch.bool, device=HARDWARE).bernoulli_(1 - p)
         mask = adopt(mask, x.device)
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

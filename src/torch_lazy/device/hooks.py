@@ -12,12 +12,12 @@ from torch_lazy.trace.tape import Tape, tapes
 
 
 def install() -> None:
-    Tape.when_full = _cut_full_tape
+    Tape.when_full = cut_full_tape
     register_optimizer_step_post_hook(_cut_before_next_op)
     patches.on_manual_seed(lambda seed: executor.current_executor().set_seed(seed))
 
 
-def _cut_full_tape(tape: Tape) -> None:
+def cut_full_tape(tape: Tape) -> None:
     executor.cut(tape, journal.OPTIMIZER if tape.step_site else journal.LONG_TAPE, tape.step_site)
 
 

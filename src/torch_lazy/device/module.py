@@ -43,7 +43,7 @@ def mark_step(device: _Device = "", wait: bool = False) -> None:
 
 def wait_device_ops(devices: Iterable[_Device] | None = None) -> None:
     """Wait for the graphs that have been cut, and raise if one failed. Does not cut."""
-    given = [devices] if isinstance(devices, (str, torch.device)) else devices or [None]
+    given = [devices] if isinstance(devices, (str, int, torch.device)) else devices or [None]
     for device in map(named_device, given):
         executor.wait_for([tape_for(device)] if device else list(tapes.values()))
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_lazy._torch.dispatch import Kernel, overloads_of
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 
 KERNELS: dict[str, Kernel] = {}
 
@@ -25,7 +25,7 @@ def _serve(name: str, function: Kernel) -> None:
     """Serve each overload: they differ only in whether the learning rate is a tensor."""
 
     def kernel(*args: object, **kwargs: object) -> object:
-        with bare_kernels():
+        with bare_kernels(), no_overrides():
             return function(*args, **kwargs)
 
     KERNELS.update({op.name(): kernel for op in overloads_of(name)})

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.device.kernels import kernel_in, recorder_for
 from torch_lazy.runtime.fallback import run_now
 from torch_lazy.trace.layout import Layout
@@ -19,7 +19,7 @@ KERNELS: dict[str, Kernel] = {}
 def _empty_with_gaps(operator: Operator, arguments: Sequence[Any]) -> Any:
     """A buffer is dense, so a tensor with gaps or repeats is a window on a flat one."""
     (size, stride), options = operator.split(arguments)
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         wanted = Layout.of(operator.op(size, stride, dtype=options["dtype"], device="meta"))
         if wanted.dense:
             return run_now(operator, arguments)
@@ -36,5 +36,5 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Compare in the graph and read one flag, so that a backend keeps both tensors."""
     if a.device != b.device or a.dtype is not b.dtype:
         return bool(_equal_at_once(a, b))
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         return a.shape == b.shape and bool((a == b).all())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_window
 from torch_lazy.device.kernels import kernel_in
 from torch_lazy.trace.buffer import buffer_of, buffer_of_storage, window_on
@@ -17,7 +17,7 @@ KERNELS: dict[str, Kernel] = {}
 
 def resize_buffer(storage: Any, nbytes: int, dtype: torch.dtype = torch.uint8) -> None:
     """Change the size of the buffer behind a storage, keeping the bytes that fit."""
-    with lock, bare_kernels():
+    with lock, bare_kernels(), no_overrides():
         buffer = buffer_of_storage(storage)
         whole = Layout.flat(nbytes, dtype)
         fresh = torch.empty(whole.shape, dtype=whole.dtype, device=storage.device)
@@ -40,7 +40,7 @@ def take_dtype_from_first_tensor(storage: Any) -> Any:
 def _retype(storage: Any, layout: Layout, offset: int) -> None:
     covers = layout.plain and not offset and layout.nbytes == storage.nbytes()
     whole = layout if covers else Layout.flat(storage.nbytes(), layout.dtype)
-    with lock, bare_kernels():
+    with lock, bare_kernels(), no_overrides():
         buffer = buffer_of_storage(storage)
         typed = window_on(storage, whole, 0).clone()
         tapes[buffer.ordinal].exchange(buffer, buffer_of(typed))

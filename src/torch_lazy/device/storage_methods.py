@@ -11,7 +11,7 @@ import torch
 from torch import UntypedStorage
 
 from torch_lazy._torch import storages
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.device.storage import resize_buffer
 from torch_lazy.trace.buffer import buffer_of_storage, window_on
 
@@ -20,7 +20,7 @@ _stock_getitem = UntypedStorage.__getitem__
 
 def upload(storage: UntypedStorage, device: torch.device | str) -> UntypedStorage:
     """A lazy copy of a storage."""
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         return data.to(device, copy=True).untyped_storage()
 
@@ -32,7 +32,7 @@ def _construct(*args: Any, device: torch.device | str, **kwargs: Any) -> Untyped
 
 def _clone(storage: UntypedStorage) -> UntypedStorage:
     """Copies in the buffer's own dtype and shape, so that its tensors need no reinterpreting."""
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         return window_on(storage, buffer_of_storage(storage).layout, 0).clone().untyped_storage()
 
 

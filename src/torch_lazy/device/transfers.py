@@ -6,13 +6,13 @@ import torch
 
 from torch_lazy import metrics
 from torch_lazy._torch.dispatch import Kernel, Op, aten, composite_kernel
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends import topology
 from torch_lazy.device.kernels import kernel_in, recorder_for
 from torch_lazy.runtime.fallback import hardware_view
 from torch_lazy.trace.buffer import adopt, is_lazy
 from torch_lazy.trace.layout import HARDWARE, Layout
-from torch_lazy.trace.tape import lock
+from torch_lazy.trace.tape import lock, tapes
 
 KERNELS: dict[str, Kernel] = {}
 
@@ -34,20 +34,22 @@ def _to_copy(
         if options.get("layout") is torch.strided:
             del options["layout"]
         return _record_to_copy(source, **options)
-    with lock, bare_kernels():
+    with lock, bare_kernels(), no_overrides():
         if is_lazy(source):
             source = Layout.of(source).empty() if target.type == "meta" else hardware_view(source)
         if target.type != "lazy":
             with metrics.timed("TransferFromDeviceTime"):
                 return aten._to_copy.default(source, device=target, **options)
         with metrics.timed("TransferToDeviceTime"):
-            return adopt(aten._to_copy.default(source, device=HARDWARE, **options), target)
+            uploaded = adopt(aten._to_copy.default(source, device=HARDWARE, **options), target)
+        tapes[target.index].note_upload(uploaded.nbytes)
+        return uploaded
 
 
 @kernel_in(KERNELS, aten.copy_.default)
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not is_lazy(target):
-        with lock, bare_kernels():
+        with lock, bare_kernels(), no_overrides():
             return target.copy_(hardware_view(source))
     if not isinstance(source, torch.Tensor):
         source = torch.tensor(source, dtype=target.dtype, device=HARDWARE)
@@ -58,7 +60,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
 
 @kernel_in(KERNELS, aten._local_scalar_dense.default)
 def _item(tensor: torch.Tensor) -> Any:
-    with lock, bare_kernels():
+    with lock, bare_kernels(), no_overrides():
         return aten._local_scalar_dense.default(hardware_view(tensor))
 
 

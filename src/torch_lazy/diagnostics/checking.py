@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends.registry import get_backend
 from torch_lazy.config import config
 from torch_lazy.diagnostics import reproducer
+from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import cutting
 from torch_lazy.runtime.cache import Entry
 from torch_lazy.runtime.compiling import compile_entry
 from torch_lazy.runtime.executor import current_executor
 from torch_lazy.runtime.interpreter import interpret
-from torch_lazy.runtime.interrupts import HeldInterrupt
 from torch_lazy.runtime.residence import host_copy
 from torch_lazy.trace.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction
@@ -43,7 +43,7 @@ class _Check:
         self.entry, self.device = entry, tape.device
         self.numbers, self.buffers = tape.numbers, tape.buffers
         self.layouts = entry.program.layouts
-        with bare_kernels():
+        with bare_kernels(), no_overrides():
             self.inputs = {
                 slot: host_copy(x, self.layouts[slot]) for slot, x in tape.values.items()
             }
@@ -56,7 +56,7 @@ class _Check:
         # Allocations become inputs, so that both sides of a comparison find the same in them.
         ops = [x for x in program.instructions if x.signature.operator.family not in UNINITIALISED]
         whole = self._snapshot(ops, list(live))
-        with bare_kernels():
+        with bare_kernels(), no_overrides():
             expected = self._interpreted(whole, self.inputs)
             undefined = (
                 self._interpreted(whole, self.inputs, 1)
@@ -64,7 +64,7 @@ class _Check:
                 else expected
             )
             actual = {slot: host_copy(buffer.data, buffer.layout) for slot, buffer in live.items()}
-            found = _first_difference(actual, expected, undefined)
+            found = _first_difference(actual, expected, undefined, self.inputs)
             if found is None:
                 return
             for slot, buffer in live.items():
@@ -101,13 +101,13 @@ class _Check:
             where = f"the first op that differs is aten::{name}, recorded at {line}: {latest}"
             # The op alone makes the better script, unless the fault needs its neighbours.
             alone = self._snapshot([op], [*op.results, *op.written])
-            with bare_kernels():
+            with bare_kernels(), no_overrides():
                 operands = self._interpreted(self._snapshot(ops[:good], alone.inputs), data)
             if self._difference(alone, operands):
                 guilty, data = alone, operands
-        with bare_kernels():
+        with bare_kernels(), no_overrides():
             expected = self._interpreted(guilty, data)
-            wanted = [expected[slot] for slot in guilty.outputs]
+            wanted = [reproducer.tolerances(expected[x], data.get(x)) for x in guilty.outputs]
             path = reproducer.write(guilty, self._data(guilty, data), wanted, f"{heading}: {where}")
         return (
             f"{heading}: {where}\nThe tensors now hold the interpreter's values. "
@@ -135,8 +135,10 @@ class _Check:
 
     def _interpreted(self, snapshot: Snapshot, data: _Data, fill: int = 0) -> _Data:
         def run(tape: Tape) -> None:
-            with HeldInterrupt() as interrupt:
-                failure = interpret(snapshot.program, tape, interrupt)
+            failure = None
+            while tape.code:
+                with HeldInterrupt() as interrupt:
+                    failure = interpret(snapshot.program, tape, interrupt)
             if failure is not None:
                 raise MismatchError(
                     f"backend {config.backend!r} missed an error: {failure.message}"
@@ -154,19 +156,19 @@ class _Check:
             compiled = compile_entry(entry, tape, get_backend(config.backend), executor)
             compiled.run(tape, executor.execute)
 
-        with bare_kernels():
+        with bare_kernels(), no_overrides():
             expected = self._interpreted(snapshot, data)
             actual = self._run(snapshot, self._data(snapshot, data), run)
-            return _first_difference(actual, expected, expected)
+            return _first_difference(actual, expected, expected, data)
 
 
-def _first_difference(actual: _Data, expected: _Data, refilled: _Data) -> str | None:
+def _first_difference(actual: _Data, expected: _Data, refilled: _Data, before: _Data) -> str | None:
     """`refilled` had other garbage in its allocations: where it differs, any value will do."""
     for slot, wanted in expected.items():
         got = actual[slot]
         if got is None:
             return "a check on an index or a divisor failed"
-        rtol, atol = reproducer.tolerances(wanted)
+        rtol, atol = reproducer.tolerances(wanted, before.get(slot))
         defined = torch.isclose(wanted, refilled[slot], 0, 0, equal_nan=True)
         close = torch.isclose(got, wanted, rtol, atol, equal_nan=True) if atol else got == wanted
         wrong = (defined & ~close).nonzero()

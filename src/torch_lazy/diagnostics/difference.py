@@ -101,7 +101,8 @@ def _compare(old: Instruction, new: Instruction) -> tuple[str, str] | None:
                 return f"{where}, the value was {_kind(x)}, is now {_kind(y)}", _TYPES
     for parameter, x, y in zip(b.operator.parameters, a.arguments, b.arguments, strict=True):
         where = f"in {name}'s argument '{parameter.name}'"
-        if parameter.name in ("size", "output_size") and x and y and len(x) == len(y) and x != y:
+        are_lists = isinstance(x, list | tuple) and isinstance(y, list | tuple)
+        if parameter.name in ("size", "output_size") and are_lists and list(x) != list(y):
             return f"{where}, {_compare_shapes(x, y)}", _SIZES
         if repr(x) != repr(y):
             return f"{where}, the value was {x!r}, is now {y!r}", _ARGUMENTS

@@ -58,20 +58,29 @@ print("The backend agrees with eager.")
 """
 
 
-def tolerances(expected: torch.Tensor) -> tuple[float, float]:
-    """Loose enough for sums taken in another order, whose error goes with their largest terms."""
+def tolerances(expected: torch.Tensor, before: torch.Tensor | None) -> tuple[float, float]:
+    """Loose enough for sums taken in another order, whose error goes with their largest terms.
+
+    A tensor updated in place from `before` must also have got at least half of its update.
+    """
     if not (expected.is_floating_point() or expected.is_complex()):
         return 0, 0
-    bits = torch.finfo(expected.dtype).bits
-    relative = 1e-8 if bits == 64 else 1e-3 if bits == 32 else 5e-2
-    sizes = expected.abs().nan_to_num(0, 0, 0)
-    return relative, relative * (0.1 + (float(sizes.max()) if sizes.numel() else 0))
+    kind = torch.finfo(expected.dtype)
+    relative = 1e-8 if kind.bits == 64 else 1e-3 if kind.bits == 32 else 5e-2
+    allowed = relative * _largest(expected)
+    if before is not None:
+        allowed = min(allowed, _largest(expected - before) / 2)
+    return 4 * kind.eps, allowed + relative / 10
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0
 
 
 def write(
     snapshot: Snapshot,
     inputs: list[torch.Tensor],
-    expected: Sequence[torch.Tensor],
+    allowed: Sequence[tuple[float, float]],
     description: str,
 ) -> str:
     """Gives the path of a new file in the temporary folder."""
@@ -83,7 +92,7 @@ def write(
         backend=config.backend,
         body="\n".join(f"    {line}" for line in _statements(snapshot)),
         data=base64.b64encode(saved.getvalue()).decode(),
-        tolerances=list(map(tolerances, expected)),
+        tolerances=list(allowed),
     )
     descriptor, path = tempfile.mkstemp(prefix="torch_lazy_mismatch_", suffix=".py")
     with os.fdopen(descriptor, "w", encoding="utf-8") as file:

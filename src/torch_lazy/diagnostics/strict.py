@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Collection, Iterator
 
+from torch_lazy.device.hooks import cut_full_tape
 from torch_lazy.diagnostics.difference import describe_new
 from torch_lazy.runtime import cutting, journal
+from torch_lazy.trace.tape import tapes
 
-_KINDS = ("new graph", "fallback", "cut")
+_KINDS = ("new graph", "recompile", "fallback", "cut")
 
 
 class StrictError(AssertionError):
@@ -15,7 +17,7 @@ class StrictError(AssertionError):
 
 @contextlib.contextmanager
 def strict(allow: Collection[str] = ()) -> Iterator[None]:
-    """Raise StrictError on a "new graph", a "fallback" or an unplanned "cut", unless allowed.
+    """Raise StrictError on a "new graph", "recompile", "fallback" or unplanned "cut" not allowed.
 
     It watches every thread, and raises once the op or the cut is done, so no value is lost.
     """
@@ -31,6 +33,8 @@ def strict(allow: Collection[str] = ()) -> Iterator[None]:
             return
         if kind == "fallback":
             raise StrictError(f"fallback of {cause} at {site}")
+        if kind == "recompile":
+            raise StrictError(f"the compiled form no longer fits, at {site}: {cause}")
         if kind == "new graph":
             *earlier, entry = cutting.cache.entries()
             difference = describe_new(entry, earlier)
@@ -41,8 +45,17 @@ def strict(allow: Collection[str] = ()) -> Iterator[None]:
         elif cause not in journal.PLANNED:
             raise StrictError(f"unplanned cut by {cause} at {site}")
 
+    _cut_finished_steps()
     journal.listeners.append(listen)
     try:
         yield
+        _cut_finished_steps()
     finally:
         journal.listeners.remove(listen)
+
+
+def _cut_finished_steps() -> None:
+    """The cut after `optimizer.step()` waits for the next op, which may be outside the block."""
+    for tape in list(tapes.values()):
+        if tape.step_site:
+            cut_full_tape(tape)

@@ -28,6 +28,8 @@ class Entry:
         self.cut_site = cut_site
         self.lines = sites.lines_along(tape.root, (x.signature for x in program.instructions))
         """The user's line for each instruction."""
+        self.misfit: tuple[str, str] | None = None
+        """Why the compiled form did not fit the present tape, and the line to blame."""
         self.seconds = 0.0
         """What it has cost to be new: its interpreted runs and its first compile."""
         self.backend_fallbacks: list[tuple[str, str]] = []

@@ -5,9 +5,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from torch_lazy._torch.tensors import storage_identity
 from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.results import check_results
 from torch_lazy.backends.transfer import upload
-from torch_lazy.runtime.residence import WrongResults, check_type, evict, host_copy
+from torch_lazy.runtime.residence import evict, host_copy
 from torch_lazy.trace.buffer import Failure, Resident
 from torch_lazy.trace.lowering.lower import Lowered
 from torch_lazy.trace.program import Program
@@ -44,12 +48,14 @@ class Compiled:
         self._input_slots = lowered.input_slots
         self._vectors = [(dtype, _picker(positions)) for dtype, positions in lowered.vectors]
         self._output_slots = lowered.output_slots
-        self._output_count = len(lowered.graph.outputs)
+        self._output_types: list[Any] = [program.layouts[slot] for slot in lowered.output_slots]
+        self._output_types += [None] * (len(lowered.graph.outputs) - len(lowered.output_slots))
         self._has_flag = lowered.has_flag
         self._borrowed = lowered.borrowed
         donations = lowered.graph.donations
         self._updated = [o for o, donor in donations.items() if donor not in lowered.borrowed]
-        self._donates = bool(donations)
+        self._donors = set(donations.values())
+        self._may_alias = True
         # The results that were dead in every tape so far, and so are not outputs.
         self._pick_omitted = _picker(sorted(set(program.changed) - set(lowered.output_slots)))
         self._changed = program.changed
@@ -83,11 +89,11 @@ class Compiled:
         inputs = self._inputs(tape)
         try:
             returned = execute(self._executable, inputs)
-            results = self._results(returned)
+            results = self._results(returned, inputs)
             passed = not self._has_flag or bool(self._backend.download(returned[-1]))
         except Exception as error:
-            if self._donates:
-                self._poison(tape, error)
+            if self._donors:
+                raise self._lose(tape, error) from error
             raise
         if self._owns_data:
             tape.in_flight.update(results)
@@ -117,34 +123,43 @@ class Compiled:
             inputs.append(backend.upload_scalars(pick(tape.numbers), dtype, device))
         return inputs
 
-    def _results(self, returned: Any) -> list[Any]:
+    def _results(self, returned: Any, inputs: list[Any]) -> list[Any]:
         """What the buffers are to hold, once the backend's results have been checked."""
         name, backend = self._name, self._backend
-        if not isinstance(returned, (tuple, list)) or len(returned) != self._output_count:
-            got = len(returned) if isinstance(returned, (tuple, list)) else type(returned).__name__
-            raise WrongResults(
-                f"backend {name!r} must return a sequence of {self._output_count} results for "
-                f"this graph, but returned {got}"
-            )
-        results: list[Any] = []
-        for slot, data in zip(self._output_slots, returned, strict=False):
-            layout, found = self._layouts[slot], backend.type_of(data)
-            if found is not None:
-                check_type(name, len(results), found, layout)
-            elif not self._owns_data:
-                raise WrongResults(
-                    f"backend {name!r} returned a {type(data).__name__}, not a tensor"
-                )
-            results.append(
-                Resident(name, backend, data) if self._owns_data else layout.conform(data)
-            )
+        check_results(name, backend, returned, self._output_types)
+        if self._owns_data:
+            return [Resident(name, backend, data) for data in returned[: len(self._output_slots)]]
+        pairs = zip(self._output_slots, returned, strict=False)
+        results = [self._layouts[slot].conform(data) for slot, data in pairs]
+        if self._may_alias:
+            self._separate(results, inputs)
         return results
 
-    def _poison(self, tape: Tape, error: Exception) -> None:
-        """The run stopped after overwriting inputs, so the tape cannot be run again."""
-        failure = Failure(RuntimeError, f"backend {self._name!r} failed in mid-run: {error}")
-        tape.values.update(dict.fromkeys(self._changed, failure))
+    def _separate(self, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        """Copy results that share memory, as they do if a compiler drops a `clone`.
+
+        An executable that did not do so in its first run is not looked at again.
+        """
+        taken = {storage_identity(x) for i, x in enumerate(inputs) if i not in self._donors}
+        self._may_alias = False
+        for i, result in enumerate(results):
+            if storage_identity(result) in taken:
+                results[i], self._may_alias = result.clone(), True
+            taken.add(storage_identity(result))
+
+    def _lose(self, tape: Tape, error: Exception) -> "InputsLost":
+        """The run stopped after it may have overwritten inputs, so it cannot be repeated."""
+        message = (
+            f"backend {self._name!r} failed in mid-run, and the tensors that it was to make or "
+            f"update are lost: {type(error).__name__}: {error}"
+        )
+        tape.values.update(dict.fromkeys(self._changed, Failure(RuntimeError, message)))
         tape.settle()
+        return InputsLost(message)
+
+
+class InputsLost(RuntimeError):
+    pass
 
 
 def _is_special(number: Any) -> bool:

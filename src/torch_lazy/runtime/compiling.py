@@ -43,7 +43,7 @@ def compile_entry(entry: Entry, tape: Tape, backend: Backend, executor: GraphExe
             if lowered.graph.donations:
                 lowered = _lower_for(backend, entry, numbers, tape.device.index, donate=False)
                 parts = split(lowered.graph, backend)
-            executable = Staged(lowered.graph, parts, backend, build)
+            executable = Staged(lowered.graph, parts, config.backend, backend, build)
     left_over = [node.op for part, supported in parts if not supported for node in part.nodes]
     entry.backend_fallbacks = _lines_of(left_over, entry)
     return Compiled(config.backend, backend, executable, lowered, entry.program, numbers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import threading
 import time
 import warnings
 import weakref
@@ -10,15 +11,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch_lazy import metrics
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
+from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import journal, policy
 from torch_lazy.runtime.cache import Entry, GraphCache
-from torch_lazy.runtime.compiled import Compiled
+from torch_lazy.runtime.compiled import Compiled, InputsLost
+from torch_lazy.runtime.healing import drop_poisoned_state
 from torch_lazy.runtime.interpreter import interpret
-from torch_lazy.runtime.interrupts import HeldInterrupt
 from torch_lazy.runtime.residence import evict
 from torch_lazy.trace.buffer import Failure
 from torch_lazy.trace.sites import user_line
@@ -47,15 +49,17 @@ def offer_seed(seed: int) -> None:
 def cut(tape: Tape, executor: GraphExecutor, cause: str, site: str | None = None) -> None:
     """Run everything pending on a tape."""
     with lock:
-        # It repeats if an interrupt's handler returns, or a finalizer records during a compile.
+        # It repeats if a signal's handler returns, or one or a finalizer records meanwhile.
         while tape.code:
             site = site or user_line()
             start = time.perf_counter()
             journal.current.seconds["recording"] += start - (tape.started or start)
             tape.started = 0.0
             backend = current_backend()
-            tape.release_shells()
-            entry = cache.entry_for(tape, executor.graph_key(tape.device), site)
+            executor_key = executor.graph_key(tape.device)
+            with HeldInterrupt():
+                tape.release_shells()
+                entry = cache.entry_for(tape, executor_key, site)
             afterwards = [observer(entry, tape) for observer in observers]
             was_compiled = _run_somehow(entry, tape, backend, executor)
             _report(entry, cause, site, time.perf_counter() - start, was_compiled)
@@ -65,11 +69,19 @@ def cut(tape: Tape, executor: GraphExecutor, cause: str, site: str | None = None
 
 
 def raise_failure(tape: Tape) -> None:
-    """Raise, once, the first error of the graphs that have run on a tape's device."""
+    """Raise, once, the first error among this thread's ops, or an ended thread's, on a device."""
+    if not tape.unraised:
+        return
     with lock:
-        failure, tape.unraised = tape.unraised, None
-    if failure is not None:
-        raise failure.error()
+        me = threading.current_thread()
+        threads = [each for each in tape.unraised if each is me or not each.is_alive()]
+        if not threads:
+            return
+        failure = tape.unraised.pop(threads[0])
+        if not tape.unraised:
+            tape.stale.clear()
+        drop_poisoned_state()
+    raise failure.error()
 
 
 def _run_somehow(
@@ -78,8 +90,6 @@ def _run_somehow(
     """Gives whether compiled code produced the results."""
     try:
         compiled = backend and policy.compiled_form(entry, tape, backend, executor)
-        if not entry.describes(tape):
-            return False
         if backend and compiled and _run(compiled, entry, tape, backend, executor):
             return True
     except Exception as error:
@@ -95,23 +105,35 @@ def _run(
     if _seeded is not None and backend not in _seeded:
         backend.set_seed(_seed)
         _seeded.add(backend)
-    with journal.span("compiled", entry.number), HeldInterrupt(), bare_kernels():
+    with journal.span("compiled", entry.number), HeldInterrupt(), bare_kernels(), no_overrides():
+        if not entry.describes(tape):
+            return False
         _compiled_runs.value += 1
         return compiled.run(tape, executor.execute)
 
 
 def _interpret(entry: Entry, tape: Tape) -> Failure | None:
-    with journal.span("interpreted", entry.number), HeldInterrupt() as interrupt, bare_kernels():
+    with (
+        journal.span("interpreted", entry.number),
+        HeldInterrupt() as interrupt,
+        bare_kernels(),
+        no_overrides(),
+    ):
+        if not entry.describes(tape):
+            return None
         _interpreted_runs.value += 1
         evict(tape.values, entry.program.layouts)
-        failure = interpret(entry.program, tape, interrupt)
-        tape.unraised = tape.unraised or failure
-    return failure
+        return interpret(entry.program, tape, interrupt)
 
 
 def _recover(error: Exception, entry: Entry, tape: Tape, backend: Backend | None) -> None:
     """Compiling or running raised. Get the results from the interpreter, and then report it."""
-    failure = _interpret(entry, tape) if entry.describes(tape) else None
+    if isinstance(error, InputsLost):
+        entry.compiled, entry.compiles_left = None, 0
+        raise error
+    if not entry.describes(tape):
+        return  # A handler changed the tape under us, and the cut starts again.
+    failure = _interpret(entry, tape)
     if failure is not None and entry.compiled is not None:
         return  # The data was at fault, not the backend.
     entry.compiled, entry.compiles_left = None, 0
@@ -145,10 +167,13 @@ def _report(entry: Entry, cause: str, site: str, seconds: float, was_compiled: b
 
 
 def _announce(entry: Entry, cause: str, site: str, was_compiled: bool) -> None:
+    misfit, entry.misfit = entry.misfit, None
     if journal.listeners:
         journal.announce("cut", cause, site)
         if entry.sightings == 1:
             journal.announce("new graph", str(entry.number), site)
+        if misfit:
+            journal.announce("recompile", *misfit)
         for name, line in _backend_fallbacks(entry, was_compiled):
             journal.announce("fallback", name, line)
 
@@ -160,6 +185,6 @@ def _backend_fallbacks(entry: Entry, was_compiled: bool) -> list[tuple[str, str]
 @atexit.register
 def _report_unraised() -> None:
     for tape in tapes.values():
-        if tape.unraised is not None:
-            message = f"an op failed, and nothing was read afterwards: {tape.unraised.message}"
+        for failure in tape.unraised.values():
+            message = f"an op failed, and nothing was read afterwards: {failure.message}"
             warnings.warn(message, stacklevel=1)

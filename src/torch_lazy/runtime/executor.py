@@ -11,6 +11,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.graph import Graph
+from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import cutting, journal
 from torch_lazy.runtime.postpone import postponing
 from torch_lazy.runtime.residence import fetch
@@ -38,7 +39,10 @@ class TensorInfo:
     def of(tensor: torch.Tensor) -> "TensorInfo":
         if tensor.device.type != "lazy":
             raise ValueError(f"this is not a lazy tensor: it is on {tensor.device}")
-        return info_of(buffer_of(tensor))
+        buffer = buffer_of(tensor)
+        with lock, HeldInterrupt():
+            tapes[buffer.ordinal].release_shells()  # So that no later result gets this buffer.
+        return info_of(buffer)
 
 
 def info_of(buffer: Buffer) -> TensorInfo:
@@ -66,7 +70,7 @@ class GraphExecutor:
         """
 
     def should_sync_tensor(self, info: TensorInfo) -> bool:
-        """Whether a live new result is stored when a step ends. If not, it stays pending.
+        """Whether a live new result is stored when a step ends. If not, it waits a step.
 
         Override it to leave out results that are large and seldom read. A read still gives the
         right value, for which the result's ops stay recorded, on copies of their inputs.
@@ -84,6 +88,8 @@ class GraphExecutor:
                 cutting.cut(tape, self, journal.MARK_STEP)
                 return
             with postponing(tape, lambda buffer: self.should_sync_tensor(info_of(buffer))):
+                cutting.cut(tape, self, journal.MARK_STEP)
+            if tape.unraised:  # A postponed op that fails must not be reported twice.
                 cutting.cut(tape, self, journal.MARK_STEP)
 
     def mark_step(self, device: torch.device | None = None, wait: bool = False) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from torch_lazy import metrics
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_window, storage_identity
+from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import executor, journal
-from torch_lazy.runtime.interrupts import HeldInterrupt
 from torch_lazy.runtime.residence import bring_home
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.buffer import Resident, adopt, buffer_of, is_lazy, window_on
@@ -67,7 +67,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         # A custom op may keep the tensor that it returns.
         return adopt(value if operator.op.namespace == "aten" else value.clone(), device)
 
-    with lock, bare_kernels():
+    with lock, bare_kernels(), no_overrides():
         lowered = [
             torch.tensor(value, dtype=dtype, device=HARDWARE)
             if (dtype := operator.tensor_dtype_for(parameter, value, arguments))

@@ -1,11 +1,12 @@
 """Runs a tape as it was recorded, with PyTorch's own kernels."""
 
+import threading
 from typing import Any
 
 import torch
 
+from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import recovery
-from torch_lazy.runtime.interrupts import HeldInterrupt
 from torch_lazy.trace.buffer import Failure
 from torch_lazy.trace.layout import HARDWARE, Layout
 from torch_lazy.trace.program import Instruction, Program
@@ -20,27 +21,34 @@ def interpret(program: Program, tape: Tape, interrupt: HeldInterrupt) -> Failure
     """
     instructions, values, buffers = program.instructions, tape.values, tape.buffers
     first: Failure | None = None
-    skipped = recovery.after_poisoned_inputs(program, tape)
+    skipped: dict[int, Failure] = {}
+    affected = recovery.first_affected(program, tape)
     while tape.done < len(instructions):
-        if interrupt.arrived and first is None and not skipped:
+        if interrupt.arrived and first is None and affected is None:
             return None
+        if tape.done == affected:
+            skipped = recovery.after_old_failures(program, tape) | skipped
         instruction = instructions[tape.done]
+        failure = None
         if tape.done in skipped:
             # A write that silently did not happen would be a wrong answer.
-            lost = recovery.skip(program, instruction, values, skipped[tape.done])
-            first = first or lost
+            failure = recovery.skip(instruction, tape, skipped[tape.done])
         else:
             try:
                 _run(instruction, program, tape)
             except Exception as error:
                 failure = _failure(error, instruction, tape)
-                first = first or failure
-                recovery.skip(program, instruction, values, failure)
+                recovery.skip(instruction, tape, failure)
                 skipped = recovery.after_failure(program, tape, failure) | skipped
+        if failure is not None:
+            first = first or failure
+            tape.unraised.setdefault(failure.thread, failure)
         tape.done += 1
         for slot in instruction.last_uses:
             if buffers[slot]() is None:
                 del values[slot]
+    if tape.step_site:  # The optimizer has skipped its update, so the next step can go ahead.
+        tape.stale.clear()
     tape.settle()
     return first
 
@@ -93,7 +101,7 @@ def _store(expected: Any, returned: Any, values: dict[int, Any], slot: int) -> i
 
 
 def _failure(error: Exception, instruction: Instruction, tape: Tape) -> Failure:
-    site = tape.sites.get(instruction.position)
+    site, thread = tape.sites.get(instruction.position, (None, threading.current_thread()))
     where = f"at {site}" if site else f"before {user_line()}"
     name = instruction.signature.operator.name
-    return Failure(type(error), f"{error}\n(raised by aten::{name}, recorded {where})")
+    return Failure(type(error), f"{error}\n(raised by aten::{name}, recorded {where})", thread)

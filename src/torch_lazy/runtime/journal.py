@@ -21,7 +21,7 @@ MARK_STEP = "mark_step"
 OPTIMIZER = "optimizer.step()"
 SYNCHRONIZE = "synchronize"
 READ = "a read"
-LONG_TAPE = "the limit on pending ops"
+LONG_TAPE = "the limit on pending ops and uploads"
 PLANNED = frozenset({MARK_STEP, OPTIMIZER, SYNCHRONIZE})
 
 logger = logging.getLogger("torch_lazy")

@@ -53,7 +53,7 @@ def compiled_form(
         return None
     if entry.compiled is not None and entry.compiled.fits(tape):
         return entry.compiled
-    change = entry.compiled and _change(entry, entry.compiled, tape)
+    change = entry.misfit = _change(entry, entry.compiled, tape) if entry.compiled else None
     if not entry.observe(tape) and change and not at_first_sight:
         journal.note("not compiled", *change)  # A constant that cannot become an input.
         return None

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.runtime.residence import host_copy
 from torch_lazy.trace.buffer import Buffer
 from torch_lazy.trace.program import Program
@@ -16,7 +16,12 @@ def postponing(tape: Tape, wanted: Callable[[Buffer], bool]) -> Iterator[None]:
     """Within this, a cut treats the new results that are not `wanted` as dead."""
     tape.release_shells()
     program = Program(tape.code)
-    results = (slot for each in program.instructions for slot in each.results)
+    # What rests on ops that were postponed before runs now, or the tape could grow for ever.
+    due: set[int] = set()
+    for i, each in enumerate(program.instructions):
+        if i < tape.replayed or not due.isdisjoint(each.slots):
+            due.update(each.results, each.written)
+    results = (slot for each in program.instructions for slot in each.results if slot not in due)
     left_out = {
         slot: buffer
         for slot in results
@@ -29,7 +34,7 @@ def postponing(tape: Tape, wanted: Callable[[Buffer], bool]) -> Iterator[None]:
     instructions = program.producers(left_out)
     needed = {slot for each in instructions for slot in each.slots}
     numbers = tape.numbers
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         buffers = {
             slot: Buffer(
                 program.layouts[slot], tape.device, host_copy(value, program.layouts[slot])
@@ -47,9 +52,8 @@ def postponing(tape: Tape, wanted: Callable[[Buffer], bool]) -> Iterator[None]:
             shells = [Shell(program.layouts[slot], tape.device, None) for slot in each.results]
             buffers.update(zip(each.results, (shell.buffer for shell in shells), strict=True))
             held += [shell.tensor.data for shell in shells]
-            for slot in each.written:
-                tape.mark_written(buffers[slot])
             own = each.numbers_in(numbers)
             tape.append(each.signature, [buffers.get(slot) for slot in each.slots], own, shells)
         for slot, buffer in left_out.items():
             tape.exchange(buffer, buffers[slot])
+        tape.replayed = len(instructions)

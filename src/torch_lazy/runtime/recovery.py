@@ -6,8 +6,6 @@ buffer that loses one write loses all its writes after the failure, so an optimi
 happens whole or not at all.
 """
 
-from typing import Any
-
 from torch_lazy.trace.buffer import Failure
 from torch_lazy.trace.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction, Program
@@ -16,9 +14,21 @@ from torch_lazy.trace.tape import Tape
 _OVERWRITES = frozenset({"copy", "fill", "zero"})
 
 
-def after_poisoned_inputs(program: Program, tape: Tape) -> dict[int, Failure]:
-    """The instructions to skip, by index, because of inputs that an earlier tape poisoned."""
-    return _plan(program, tape, tape.done, {}) if tape.has_poisoned_input() else {}
+def first_affected(program: Program, tape: Tape) -> int | None:
+    """The first instruction that a failure in an earlier tape may cause to be skipped."""
+    if not tape.has_poisoned_input():
+        return None
+    if tape.unraised:  # Eager would not have got as far as this tape.
+        return tape.done
+    poisoned = {slot for slot, value in tape.values.items() if isinstance(value, Failure)}
+    rest = range(tape.done, len(program.instructions))
+    return next((i for i in rest if not poisoned.isdisjoint(program.instructions[i].slots)), None)
+
+
+def after_old_failures(program: Program, tape: Tape) -> dict[int, Failure]:
+    """The instructions to skip, by index, from the current one on."""
+    stale = {buffer.slot: failure for buffer, failure in tape.stale.items() if buffer.slot >= 0}
+    return _plan(program, tape, tape.done, stale)
 
 
 def after_failure(program: Program, tape: Tape, failure: Failure) -> dict[int, Failure]:
@@ -27,12 +37,13 @@ def after_failure(program: Program, tape: Tape, failure: Failure) -> dict[int, F
     return _plan(program, tape, tape.done + 1, dict.fromkeys(written, failure))
 
 
-def skip(
-    program: Program, instruction: Instruction, values: dict[int, Any], failure: Failure
-) -> Failure | None:
+def skip(instruction: Instruction, tape: Tape, failure: Failure) -> Failure | None:
     """Poison the instruction's new results. Gives `failure` if a sound buffer lost a write."""
-    values.update(dict.fromkeys(instruction.results, failure))
-    sound = any(not isinstance(values[slot], Failure) for slot in instruction.written)
+    tape.values.update(dict.fromkeys(instruction.results, failure))
+    sound = [slot for slot in instruction.written if not isinstance(tape.values[slot], Failure)]
+    for slot in sound:
+        if buffer := tape.buffers[slot]():
+            tape.stale[buffer] = failure
     return failure if sound else None
 
 

@@ -5,25 +5,10 @@ from typing import Any
 import torch
 
 from torch_lazy.backends.base import Backend
+from torch_lazy.backends.results import WrongResults, check_type
 from torch_lazy.backends.transfer import download
-from torch_lazy.graph.text import type_text
 from torch_lazy.trace.buffer import Resident
 from torch_lazy.trace.layout import Layout
-
-
-class WrongResults(RuntimeError):
-    """A backend broke its contract."""
-
-
-def check_type(name: str, output: int | None, found: Any, layout: Layout) -> None:
-    """Raise unless `found`, a dtype and a shape, is the layout's."""
-    dtype, shape = found
-    if dtype is not layout.dtype or tuple(shape) != layout.shape:
-        what = "a download" if output is None else f"output {output}"
-        raise WrongResults(
-            f"backend {name!r} returned {str(dtype).removeprefix('torch.')}{list(shape)} for "
-            f"{what}, which is {type_text(layout)}"
-        )
 
 
 def fetch(resident: Resident, layout: Layout) -> torch.Tensor:

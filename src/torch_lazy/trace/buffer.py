@@ -1,8 +1,9 @@
 """The state behind a lazy storage. Every tensor on that storage is a window on it."""
 
+import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -20,6 +21,8 @@ class Failure:
 
     kind: type[Exception]
     message: str
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    """The one that recorded the op, and so is to hear of it."""
 
     def error(self) -> Exception:
         return self.kind(self.message)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends import topology
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.buffer import adopt, buffer_of, is_lazy
@@ -46,7 +46,7 @@ def on_lazy_device(operator: Operator, arguments: Sequence[Any]) -> Sequence[Any
                 f"move it with .to('{device}')"
             )
         uploads += 1
-        with bare_kernels():
+        with bare_kernels(), no_overrides():
             return adopt(value.clone(), device)
 
     pairs = zip(operator.parameters, arguments, strict=True)

@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from torch_lazy._torch.dispatch import Kernel, op_named
-from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.trace import shapes
 from torch_lazy.trace.buffer import Buffer
 from torch_lazy.trace.layout import Layout
@@ -105,17 +105,13 @@ class Recorder:
                 return self.run_now(self.operator, arguments)
         if signature.resized:
             for position, layout in signature.resized.items():
-                with bare_kernels():
+                with bare_kernels(), no_overrides():
                     out = arguments[position].resize_(layout.extent)
                     out.as_strided_(layout.shape, layout.stride)
             return self._call_again(arguments)
         results: list[Shell] = []
         returned = _build(signature.returns, arguments, signature.ordinal, results)
-        tape = tapes[signature.ordinal]
-        with lock:
-            for i in signature.written:
-                tape.mark_written(buffers[i])
-            tape.append(signature, buffers, numbers, results)
+        tapes[signature.ordinal].append(signature, buffers, numbers, results)
         return returned
 
     def _call_again(self, arguments: Sequence[Any]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torch_lazy._torch.modes import bare_kernels, fake_tensors
+from torch_lazy._torch.modes import bare_kernels, fake_tensors, no_overrides
 from torch_lazy._torch.tensors import set_lazy_bits, storage_identity
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.layout import HARDWARE, Layout
@@ -36,7 +36,7 @@ def infer(operator: Operator, arguments: Sequence[Any], numbers: Sequence[Any]) 
 
     That covers bad calls: running them raises exactly eager's error.
     """
-    with bare_kernels():
+    with bare_kernels(), no_overrides():
         signature = Signature(operator, arguments)
         layouts = [each for each in signature.operands if isinstance(each, Layout)]
         if any(signature.operands[i].may_repeat_elements() for i in signature.written):

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
-from weakref import WeakSet, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 
@@ -18,6 +18,8 @@ from torch_lazy.trace.signature import Signature
 MAX_CODE_LENGTH = 300_000
 """About 100,000 ops: a program that never reads must not fill the memory with its tape."""
 
+MAX_UPLOADED_BYTES = 1 << 30
+
 DEAD = ref(Buffer(Layout.flat(0), torch.device("lazy", 0)))
 
 lock = threading.RLock()
@@ -28,8 +30,9 @@ class Tape:
     """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
 
     __slots__ = (
-        "branch", "buffers", "code", "device", "done", "in_flight", "limit", "numbers", "root",
-        "shells", "sites", "started", "step_site", "unraised", "values",
+        "branch", "buffers", "code", "device", "done", "in_flight", "limit", "numbers", "replayed",
+        "root", "shells", "sites", "stale", "started", "step_site", "unraised", "uploaded",
+        "values",
     )  # fmt: skip
 
     when_full: ClassVar[Callable[["Tape"], None]]
@@ -37,8 +40,10 @@ class Tape:
 
     def __init__(self, ordinal: int) -> None:
         self.device = torch.device("lazy", ordinal)
-        self.unraised: Failure | None = None
-        """The first failure since the last read or wait."""
+        self.unraised: dict[threading.Thread, Failure] = {}
+        """Each thread's first failure since it last read or waited."""
+        self.stale: WeakKeyDictionary[Buffer, Failure] = WeakKeyDictionary()
+        """Buffers that lost a write to such a failure, in the present optimizer step."""
         self.in_flight: WeakSet[Resident] = WeakSet()
         """Results in a backend that nobody has waited for."""
         self.clear()
@@ -48,6 +53,10 @@ class Tape:
         """Once `code` is longer than this, the next op cuts first."""
         self.step_site: str | None = None
         """The line of the `optimizer.step()` that lowered the limit, if one did."""
+        self.uploaded = 0
+        """Bytes, since the first op."""
+        self.replayed = 0
+        """How many of the first ops were left out of the last cut, and recorded again."""
         self.started = 0.0
         """When the first op was recorded."""
         self.root: sites.Branch = {}
@@ -67,8 +76,8 @@ class Tape:
         """
         self.values: dict[int, Any] = {}
         """By slot: the inputs' data, and while the tape runs, its results."""
-        self.sites: dict[int, str] = {}
-        """By position in `code`: the user's line for each op that can fail on its data."""
+        self.sites: dict[int, tuple[str, threading.Thread]] = {}
+        """By position in `code`: the line and thread of each op that can fail on its data."""
         self.shells: list[shells.Shell] = []
         """The results' shells, which keep their buffers alive until `release_shells`."""
         self.done = 0
@@ -77,27 +86,35 @@ class Tape:
     def append(
         self,
         signature: Signature,
-        operands: Iterable[Buffer | None],
+        operands: Sequence[Any],
         numbers: Iterable[Any],
         results: Sequence[shells.Shell],
     ) -> None:
         with lock:
-            entry: list[Any] = [signature]
-            for buffer in operands:
-                if buffer is not None:
-                    if buffer.slot < 0:
-                        self._add_input(buffer)
-                    entry.append(buffer.slot)
-            if signature.can_fail:
-                self.sites[len(self.code)] = sites.user_line()
-            branch = self.branch or self._start()
-            branch = branch.get(signature) or sites.grow(branch, signature)
-            slot = len(self.buffers)
-            references = (DEAD,) * len(results)
-            for shell in results:
-                shell.buffer.slot = slot
-                slot += 1
-            # No call stands between these, so Ctrl-C cannot land between them.
+            while True:
+                code, before = self.code, self.branch
+                entry: list[Any] = [signature]
+                for buffer in operands:
+                    if buffer is not None:
+                        if buffer.slot < 0:
+                            self._add_input(buffer)
+                        entry.append(buffer.slot)
+                for i in signature.written:
+                    if operands[i].slot >= 0:
+                        operands[i].data = None  # Reads now wait for the tape.
+                if signature.can_fail:
+                    self.sites[len(code)] = sites.user_line(), threading.current_thread()
+                branch = before or self._start()
+                branch = branch.get(signature) or sites.grow(branch, signature)
+                slot = len(self.buffers)
+                references = (DEAD,) * len(results)
+                for shell in results:
+                    shell.buffer.slot = slot
+                    slot += 1
+                # Otherwise a signal handler or a finalizer has recorded or cut meanwhile.
+                if self.code is code and self.branch is before:
+                    break
+            # No call stands between these, so no handler can run between them.
             self.branch = branch
             self.shells += results
             self.code += entry
@@ -105,16 +122,17 @@ class Tape:
             self.buffers += references
             signature.counter.value += 1
 
+    def note_upload(self, nbytes: int) -> None:
+        """The tape keeps what its ops read, so a loop over batches must not go on for ever."""
+        if self.code:
+            self.uploaded += nbytes
+            if self.uploaded > MAX_UPLOADED_BYTES:
+                self.limit = 0
+
     def _start(self) -> sites.Branch:
         self.started = time.perf_counter()
         self.root = sites.root()
         return self.root
-
-    def mark_written(self, buffer: Buffer) -> None:
-        """Make reads of `buffer` wait for the tape. Call with the lock held, before `append`."""
-        if buffer.slot < 0:
-            self._add_input(buffer)
-        buffer.data = None
 
     def exchange(self, a: Buffer, b: Buffer) -> None:
         """Exchange the contents of two buffers, pending or not."""
@@ -130,11 +148,13 @@ class Tape:
             )  # fmt: skip
 
     def _add_input(self, buffer: Buffer) -> None:
+        code, before = self.code, self.branch
         slot, reference = len(self.buffers), ref(buffer)
-        self.code += (buffer.layout,)
-        self.buffers += (reference,)
-        self.values[slot] = buffer.data
-        buffer.slot = slot
+        if self.code is code and self.branch is before:
+            self.code += (buffer.layout,)
+            self.buffers += (reference,)
+            self.values[slot] = buffer.data
+            buffer.slot = slot
 
     def release_shells(self) -> None:
         """Make `buffers` tell which results are alive, and free the others' shells."""
@@ -147,7 +167,7 @@ class Tape:
                 shell.home.append(shell)
 
     def has_poisoned_input(self) -> bool:
-        return Failure in map(type, self.values.values())
+        return bool(self.stale) or Failure in map(type, self.values.values())
 
     def settle(self) -> None:
         """Hand each live buffer its value, once the tape has run, and start a new tape."""

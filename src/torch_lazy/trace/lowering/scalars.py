@@ -37,7 +37,8 @@ class Call:
     def widened(self, name: str) -> Value:
         """An operand in the dtype of the arithmetic: eager computes 16-bit floats in 32 bits."""
         wide = torch.float32 if self.dtype in (torch.float16, torch.bfloat16) else self.dtype
-        if isinstance(self.arguments[name], Scalar):
+        # Its sums round a scalar to the result's dtype first; its products do not.
+        if isinstance(self.arguments[name], Scalar) and self.family not in ("add", "sub", "rsub"):
             return self.as_dtype(name, wide)
         return self.b.cast(self.as_dtype(name, self.dtype), wide)
 
