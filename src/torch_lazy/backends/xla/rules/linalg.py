@@ -232,7 +232,9 @@ def _eigenvalues(out: Type, a: Array, triangle: str, vectors: bool) -> Checked:
 @lowers("linalg_pinv.atol_rtol_tensor")
 def _pinv(out: Type, a: Array, atol: Array | None, rtol: Array | None, hermitian: bool) -> Checked:
     if hermitian:
-        a = jnp.tril(a) + _adjoint(jnp.tril(a, -1))
+        # Only the lower triangle and the diagonal's real part count.
+        half = (jnp.tril(a) + jnp.tril(a, -1)) / 2
+        a = half + _adjoint(half)
     u, values, vh = linalg.svd(a, full_matrices=False)
     absolute = jnp.zeros(()) if atol is None else atol
     default = jnp.where(absolute > 0, 0, jnp.finfo(a.dtype).eps * max(a.shape[-2:]))

@@ -14,7 +14,6 @@ from torch_lazy.backends.xla.rules.table import Rule, Type, lowers, pointwise
 
 pointwise("erf", "prims::erf")(lax.erf)
 pointwise("erfc", "prims::erfc")(lax.erfc)
-pointwise("erfinv", "prims::erf_inv")(lax.erf_inv)
 pointwise("lgamma", "prims::lgamma")(lax.lgamma)
 pointwise("igamma", "prims::igamma")(special.gammainc)
 pointwise("igammac", "prims::igammac")(special.gammaincc)
@@ -35,6 +34,11 @@ def _zeta(s: Any, q: Array) -> Array:
     value = positive + jnp.where(q < 0, lax.pow(-jnp.ones_like(s), s) * (mirrored - beyond), 0)
     is_pole = (s == 1) | ((s > 1) & (q <= 0) & (part == 0))
     return jnp.where(is_pole, np.inf, value)
+
+
+@pointwise("erfinv", "prims::erf_inv")
+def _erfinv(x: Array) -> Array:
+    return lax.erf_inv(cast(x, np.float64))  # XLA's float32 form is less exact than eager's.
 
 
 @pointwise("digamma", "prims::digamma")
