@@ -7,8 +7,6 @@ import torch
 from helpers import assert_matches_eager, fallbacks, ramp, run_script, use
 from torch.nn import functional as F
 
-import torch_lazy
-
 EDGES = torch.tensor([0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 30, -30, math.inf, -math.inf, math.nan])
 
 UNARY = [
@@ -25,8 +23,7 @@ BINARY = [
 
 
 @pytest.fixture(autouse=True)
-def xla(fresh_device, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch_lazy.config, "cache_dir", tmp_path / "cache")
+def xla(fresh_device):
     use("xla")
 
 
@@ -82,7 +79,7 @@ def test_float_division_is_exact_where_it_is_rounded():
 def test_zeta_and_polygamma_of_negative_numbers():
     def program(device):
         x = torch.tensor([-20.3, -8.7, -2, -0.4, 0, 0.3, 12], dtype=torch.float64, device=device)
-        orders = torch.tensor([0.5, 1, 2, 2.5, 3], dtype=torch.float64, device=device)
+        orders = torch.tensor([0, 0.5, 1, 2, 2.5, 3], dtype=torch.float64, device=device)
         return torch.special.zeta(orders[:, None], x), x.polygamma(4)
 
     assert_lowered(program)
@@ -144,9 +141,9 @@ def test_cholesky_reports_the_first_indefinite_minor():
     assert_lowered(program)
 
 
-def test_a_slice_of_opinfo(tmp_path):
+def test_a_slice_of_opinfo():
     script = """
         from torch_lazy.testing.__main__ import main
         raise SystemExit(main("--backend xla --suites ops --slice 24 --cases 4 --seed 1".split()))
     """
-    run_script(script, TORCH_LAZY_CACHE_DIR=str(tmp_path / "cache"))
+    run_script(script)

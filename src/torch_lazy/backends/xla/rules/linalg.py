@@ -13,7 +13,7 @@ from jax.scipy.linalg import expm
 
 from torch_lazy.backends.xla.dtypes import cast, is_complex
 from torch_lazy.backends.xla.rules.axes import positions, take_along
-from torch_lazy.backends.xla.rules.table import Checked, Type, computes, lowers, require
+from torch_lazy.backends.xla.rules.table import Checked, Type, lowers, require
 
 
 def _adjoint(a: Array) -> Array:
@@ -189,9 +189,11 @@ def _slogdet(out: Type, a: Array) -> tuple[Array, ...]:
     return jnp.sign(diagonal).prod(-1), lax.log(jnp.abs(diagonal)).sum(-1), *saved
 
 
-@computes("linalg_matrix_exp")
+@lowers("linalg_matrix_exp")
 def _matrix_exp(out: Type, a: Array) -> Array:
-    return expm(a, max_squarings=jnp.finfo(a.dtype).maxexp)
+    require(a.dtype.itemsize >= 4, "32 bits or more")
+    # Each squaring doubles the rounding error, so they are done in double precision.
+    return expm(cast(a, jnp.promote_types(a.dtype, np.float64)), max_squarings=1024)
 
 
 @lowers("linalg_qr")

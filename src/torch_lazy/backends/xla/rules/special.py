@@ -32,8 +32,8 @@ def _zeta(s: Any, q: Array) -> Array:
     starts = jnp.stack([jnp.where(q < 0, part, q), 1 - part, 1 - q])
     positive, mirrored, beyond = lax.zeta(jnp.broadcast_to(s, starts.shape), starts)
     value = positive + jnp.where(q < 0, lax.pow(-jnp.ones_like(s), s) * (mirrored - beyond), 0)
-    is_pole = (s == 1) | ((s > 1) & (q <= 0) & (part == 0))
-    return jnp.where(is_pole, np.inf, value)
+    is_pole = (s == 1) | ((q <= 0) & (part == 0))
+    return jnp.where(s < 1, np.nan, jnp.where(is_pole, np.inf, value))
 
 
 @pointwise("erfinv", "prims::erf_inv")
