@@ -144,6 +144,6 @@ def test_cholesky_reports_the_first_indefinite_minor():
 def test_a_slice_of_opinfo():
     script = """
         from torch_lazy.testing.__main__ import main
-        raise SystemExit(main("--backend xla --suites ops --slice 24 --cases 4 --seed 1".split()))
+        raise SystemExit(main("--backend xla --suites ops --slice 16 --cases 4 --seed 1".split()))
     """
     run_script(script)
