@@ -1,6 +1,7 @@
 """`explain`, its page, `strict`, the checking mode, metrics, spans and logging."""
 
 import html.parser
+import io
 import logging
 import re
 import subprocess
@@ -306,11 +307,15 @@ def test_metrics_have_percentiles_and_the_bytes_held():
     assert torch.lazy.memory_allocated() == before
 
 
-def test_spans_appear_in_the_profiler_and_messages_in_the_log(caplog):
+def test_spans_appear_in_the_profiler_and_messages_in_the_log(monkeypatch):
     use("checking", compile="background")
-    with caplog.at_level(logging.DEBUG, "torch_lazy"), torch.profiler.profile() as profile:
+    log, logger = io.StringIO(), logging.getLogger("torch_lazy")
+    monkeypatch.setattr(logger, "handlers", [logging.StreamHandler(log)])
+    logger.setLevel(logging.DEBUG)
+    with torch.profiler.profile() as profile:
         for _ in range(2):
             ramp(3).to(LAZY).neg().nonzero()
+    logger.setLevel(logging.NOTSET)
     spans = {event.name for event in profile.events() if event.name.startswith("torch_lazy::")}
     assert spans == {
         f"torch_lazy::{x}" for x in ("interpreted", "compiling", "compiled", "fallback")
@@ -321,4 +326,4 @@ def test_spans_appear_in_the_profiler_and_messages_in_the_log(caplog):
         "ran compiled, cut by aten::nonzero",
         "fallback at ",
     ):
-        assert words in caplog.text
+        assert words in log.getvalue()

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import LAZY, CheckingBackend, assert_same, count, ramp, use
+from helpers import LAZY, CheckingBackend, assert_matches_eager, assert_same, count, ramp, use
 
 from torch_lazy import Node, Value, mark_step
 from torch_lazy.trace.buffer import buffer_of
@@ -123,3 +123,23 @@ def test_a_dead_input_is_donated_and_a_live_one_spared(name):
     mark_step()
     assert_same([x, y], [ramp(4).sin(), ramp(4).sin().sin()])
     assert count("BackendCompile") == 1
+
+
+@pytest.mark.parametrize("name", ["checking", "xla", "inductor"])
+def test_norms_of_16_bit_inputs_keep_float32_statistics(name):
+    use(name)
+
+    def program(device):
+        norms = [torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4).eval()]
+        norms += [torch.nn.GroupNorm(2, 4), torch.nn.LayerNorm(5)]
+        results = []
+        for norm in norms:
+            x = ramp(3, 4, 5, dtype=torch.bfloat16).to(device).requires_grad_()
+            y = norm.to(device)(x)
+            results += [
+                y,
+                torch.autograd.grad(y, [x, norm.weight], y.detach().cos(), retain_graph=True),
+            ]
+        return results
+
+    assert_matches_eager(program, rtol=0.02, atol=0.02)

@@ -194,10 +194,10 @@ def inference_mode_takes_views_of_normal_tensors(device):
 @program
 def scalars_pass_through_zero_and_one(device, after_step=lambda: None):
     model = nn.Linear(2, 2).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.4, 0.001), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.01, 0.001), weight_decay=0.1)
     for rate in (0.1, 0.1, 0.0, 1.0, 1e-12, 0.3):
         optimizer.param_groups[0]["lr"] = rate
-        model(ramp(3, 2).to(device)).exp().sum().backward()
+        model(ramp(3, 2).to(device)).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         mark_step()

@@ -23,6 +23,14 @@ from torch_lazy.trace.signature import Signature
 # With `out=`, these accumulate in the dtype of that tensor.
 _ACCUMULATING = frozenset({"cumprod", "cumsum", "mean", "nansum", "prod", "sum"})
 
+# For 16-bit inputs beside float32 weights, their kernels compute and keep statistics in float32.
+# Their meta kernels and decompositions would round those to 16 bits, so the inputs are widened.
+_NORMS = frozenset({
+    "_native_batch_norm_legit", "_native_batch_norm_legit_no_training",
+    "native_batch_norm_backward", "native_group_norm", "native_group_norm_backward",
+    "native_layer_norm", "native_layer_norm_backward",
+})  # fmt: skip
+
 
 @dataclass(frozen=True, slots=True)
 class Lowered:
@@ -96,9 +104,18 @@ class _Lowering:
             else:
                 operands.append(self.numbers.scalar(position))
 
-        made, written = self._call_functional(signature, signature.bind(operands))
+        returns = signature.returns
+        dtypes = {x.dtype for x in operands if isinstance(x, Value)}
+        if signature.operator.family in _NORMS and torch.float32 in dtypes and len(dtypes) > 1:
+            operands = [
+                self.b.cast(x, torch.float32) if isinstance(x, Value) else x for x in operands
+            ]
+            returns = [Value(-1, torch.float32, x.shape) if x else None for x in returns]
+
+        made, written = self._call_functional(signature, signature.bind(operands), returns)
         for slot, value in zip(instruction.results, made, strict=True):
-            self.contents[slot] = Contents(value, self.layouts[slot])
+            layout = self.layouts[slot]
+            self.contents[slot] = Contents(self.b.cast(value, layout.dtype), layout)
         for i, value in zip(signature.written, written, strict=True):
             slot, window = instruction.slots[i], signature.operands[i]
             value = self.b.reshape(self.b.cast(value, window.dtype), window.shape)
@@ -107,12 +124,12 @@ class _Lowering:
             )
 
     def _call_functional(
-        self, signature: Signature, arguments: list[Any]
+        self, signature: Signature, arguments: list[Any], returns: Any
     ) -> tuple[list[Value], list[Value]]:
         """Call the op's pure form. Gives the new results, and the written operands' values."""
         operator = signature.operator
         if not operator.written:
-            results = self._call(signature, operator, operator.named(arguments), signature.returns)
+            results = self._call(signature, operator, operator.named(arguments), returns)
             return list(values_in(results)), []
 
         functional = operator.functional
