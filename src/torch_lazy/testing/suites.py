@@ -180,7 +180,7 @@ def _module_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
             Case(
                 _label(dtype, form, i),
                 dtype,
-                (_strided if form == "non-contiguous" else dict)(_forward_inputs(sample)),
+                (_strided if form == "non-contiguous" else dict)(_forward_inputs(sample, dtype)),
                 functools.partial(_run_module, info, sample, dtype, training),
             )
             for i, sample in enumerate(samples)
@@ -204,8 +204,10 @@ def _module_errors(info: Any) -> Iterator[Case]:
             )
 
 
-def _forward_inputs(sample: Any) -> Any:
-    return {"args": tuple(sample.forward_input.args), "kwargs": dict(sample.forward_input.kwargs)}
+def _forward_inputs(sample: Any, dtype: torch.dtype | None = None) -> Any:
+    """The dtype is among them so that the float64 run, which widens the inputs, widens it too."""
+    call = sample.forward_input
+    return {"args": tuple(call.args), "kwargs": dict(call.kwargs), "dtype": dtype}
 
 
 def _run_module(
@@ -213,7 +215,8 @@ def _run_module(
 ) -> Any:
     made = sample.constructor_input
     args, kwargs = copy.deepcopy((made.args, made.kwargs))
-    module = info.module_cls(*args, **kwargs).to(dtype=dtype).to(device).train(training)
+    module = info.module_cls(*args, **kwargs).to(dtype=dtype)
+    module.to(dtype=inputs["dtype"]).to(device).train(training)
     with torch.set_grad_enabled(training):
         output = module(*inputs["args"], **inputs["kwargs"])
     return {
