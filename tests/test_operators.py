@@ -156,6 +156,8 @@ INDUCTOR_FAULTS = [
     complex_diagonal,
     lambda x: torch.linspace(4.3, -3, 50, dtype=torch.int64, device=x.device),
     lambda x: torch.var_mean(x[:0]),
+    lambda x: x.take(labels(x)[2]),
+    lambda x: torch.complex(x + torch.eye(4, device=x.device), x.t()).pinverse(),
     lambda x: gradient(lambda y: F.interpolate(y[None, None], scale_factor=1.7), x),
 ]
 
@@ -165,3 +167,41 @@ def test_what_inductor_gets_wrong_is_left_to_pytorch():
     use("inductor")
     assert_matches_eager(lambda device: [each(ramp(4, 4).to(device)) for each in INDUCTOR_FAULTS])
     assert not count("ExecuteInterpreted")
+
+
+def pivots(x, bad):
+    return torch.tensor([1, 2, 3, 99 if bad else 4], dtype=torch.int32).to(x.device)
+
+
+def indices(x, bad):
+    return torch.tensor([0, 3, 10**9 if bad else 1]).to(x.device)
+
+
+def spoiled(x, bad):
+    return x * (torch.nan if bad else 1.0)
+
+
+# No check foresees these errors: the backend has to run the kernel that raises them.
+UNFORESEEN = {
+    "cholesky": lambda x, bad: torch.cholesky(spoiled(x @ x.t() + (x == x).diag().diag(), bad)),
+    "eig": lambda x, bad: torch.linalg.eig(spoiled(x, bad))[0],
+    "embedding_bag": lambda x, bad: F.embedding_bag(indices(x, bad)[None], x),
+    "embedding_renorm": lambda x, bad: torch.embedding_renorm_(x, indices(x, bad), 1.0, 2.0),
+    "histc": lambda x, bad: torch.histc(spoiled(x, bad), 3),
+    "histogram": lambda x, bad: torch.histogram(spoiled(x, bad), 3)[0],
+    "lu_solve": lambda x, bad: torch.linalg.lu_solve(x, pivots(x, bad), x),
+    "lu_unpack": lambda x, bad: torch.lu_unpack(x, pivots(x, bad))[0],
+    "svdvals": lambda x, bad: torch.linalg.svdvals(spoiled(x, bad)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
+@pytest.mark.parametrize("name", UNFORESEEN)
+def test_an_error_that_no_check_foresees_is_still_raised(backend, name):
+    call = UNFORESEEN[name]
+    assert_matches_eager(lambda device: call(ramp(4, 4).to(device), False))
+    with pytest.raises(Exception) as eager:
+        call(ramp(4, 4), True)
+    with pytest.raises(eager.type):
+        call(ramp(4, 4).to(LAZY), True).cpu()
+    assert not fallbacks()

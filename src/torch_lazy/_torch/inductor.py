@@ -32,4 +32,11 @@ def compile_module(
         inputs = make_inputs()
     with tracing(TracingContext(mode)):
         compiled: Any = compile_fx(module, inputs, config_patches=options)
-    return compiled
+
+    def run(*tensors: torch.Tensor) -> Any:
+        # AOTAutograd makes the first call under a dispatch mode that lints custom ops. Under any
+        # mode, a kernel's own conjugate views are ignored, so a complex `pinv` comes out wrong.
+        with torch._C._DisableTorchDispatch():
+            return compiled(*tensors)
+
+    return run

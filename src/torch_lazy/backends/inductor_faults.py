@@ -45,6 +45,12 @@ def _mean_of_nothing(node: Any) -> bool:
     return 0 in node.args[0].shape
 
 
+@_fault_in("take")
+def _single_index(node: Any) -> bool:
+    """Its decomposition reads a 0-d index while compiling, and fails."""
+    return not node.args[1].shape
+
+
 @_fault_in("upsample_nearest2d_backward")
 def _inexact_scale(node: Any) -> bool:
     """It ignores the scale factors, and uses the ratio of the sizes."""
