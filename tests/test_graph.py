@@ -143,3 +143,16 @@ def test_norms_of_16_bit_inputs_keep_float32_statistics(name):
         return results
 
     assert_matches_eager(program, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["checking", "xla", "inductor"])
+def test_a_determinants_gradient_does_not_depend_on_strides(name):
+    use(name)
+
+    def program(device):
+        base = (ramp(3, 6) + torch.eye(3, 6) * 4).to(device)
+        matrices = base[:, :3], base[:, :3].contiguous(), base[:, :3].contiguous().t()
+        matrices = [x.detach().requires_grad_() for x in matrices]
+        return torch.autograd.grad(sum(x.det() + x.slogdet()[1] for x in matrices), matrices)
+
+    assert_matches_eager(program, rtol=1e-4, atol=1e-4)

@@ -113,6 +113,8 @@ class _Lowering:
             returns = [Value(-1, torch.float32, x.shape) if x else None for x in returns]
 
         made, written = self._call_functional(signature, signature.bind(operands), returns)
+        if signature.operator.family in ("_linalg_det", "_linalg_slogdet"):
+            made[-2:] = self._saved_factors(operands[0], signature.operands[0])
         for slot, value in zip(instruction.results, made, strict=True):
             layout = self.layouts[slot]
             self.contents[slot] = Contents(self.b.cast(value, layout.dtype), layout)
@@ -122,6 +124,19 @@ class _Lowering:
             self.contents[slot] = windows.write(
                 self.b, self.contents[slot], window, offsets[i], value
             )
+
+    def _saved_factors(self, matrix: Value, layout: Layout) -> list[Value]:
+        """The LU factors and pivots that a determinant saves for its gradient.
+
+        Eager factorises the transpose of a contiguous real matrix, and any other as it is. The
+        gradient goes by the lazy tensor's strides, whatever strides a compiler has chosen.
+        """
+        recorded = torch.empty_strided(layout.shape, layout.stride, device="meta")
+        if recorded.is_contiguous() and not matrix.dtype.is_complex:
+            *batch, rows, columns = range(len(matrix.shape))
+            matrix = self.b.permute(matrix, [*batch, columns, rows])
+        op = aten.linalg_lu_factor_ex.default
+        return list(self.b.add(op, (matrix,), {}, self.b.result_types(op, (matrix,), {}))[:2])
 
     def _call_functional(
         self, signature: Signature, arguments: list[Any], returns: Any
