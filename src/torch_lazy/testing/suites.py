@@ -13,7 +13,10 @@ from torch_lazy.testing.case import CPU, Case, fixed_like, gradients, map_leaves
 from torch_lazy.testing.selection import Candidate, Selection
 
 # They grow a tensor, and leave the new part uninitialised.
-_UNINITIALISED = frozenset({"resize_", "resize_as_"})
+_ALLOCATORS = frozenset(
+    {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+)
+_UNINITIALISED = _ALLOCATORS | {"resize_", "resize_as_"}
 # PyTorch wants these operators' positional arguments on the CPU, whatever the input's device.
 _HOST_ARGUMENTS = frozenset({"tensor_split"})
 # Their samples address the storage, which a non-contiguous copy lays out differently.
@@ -78,7 +81,7 @@ def _strided(tree: Any) -> Any:
 
 
 def _op_groups(op: Any, dtype: torch.dtype) -> Iterator[Group]:
-    has_values = not (op.has_nondeterministic_output or op.name in _UNINITIALISED)
+    has_values = op.name not in _UNINITIALISED
 
     def group(form: str, program: Any, samples: list[Any], prepare: Any = dict) -> Group:
         def make(index: int, sample: Any) -> Case | None:
@@ -158,7 +161,7 @@ def _add_out(op: Any, sample: Any, inputs: Any, empty: bool) -> bool:
     except Exception:
         return False
     inputs["kwargs"]["out"] = outs[0] if isinstance(plain, torch.Tensor) else outs
-    if empty or op.has_nondeterministic_output:
+    if empty or op.name in _ALLOCATORS:
         return True
     try:
         written = tensors_in(run())
