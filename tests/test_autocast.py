@@ -72,6 +72,8 @@ def first_cast(op, dtype):
 @pytest.mark.filterwarnings("ignore")
 def test_tables_agree_with_the_cpu():
     for name in dispatch.names_with_kernel("AutocastCPU"):
+        if "dimname" in name.lower():  # Torch 2.11 has these; the probe cannot make up a name.
+            continue
         op = dispatch.op_named(name)
         base = op.overloadpacket.__name__
         lowers = first_cast(op, torch.float32) is torch.bfloat16

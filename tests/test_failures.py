@@ -15,6 +15,15 @@ import torch_lazy
 from torch_lazy import mark_step, wait_device_ops
 from torch_lazy.runtime import interpreter
 
+
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A shell starts a background job with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 FAILING = {
     "index": lambda x, i: x[i],
     "index_put": lambda x, i: x.clone().index_put_((i,), x[:2]),

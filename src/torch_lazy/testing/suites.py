@@ -12,10 +12,10 @@ from torch_lazy._torch.suites import module_db, noncontiguous_like, op_db, optim
 from torch_lazy.testing.case import CPU, Case, fixed_like, gradients, map_leaves, place, tensors_in
 from torch_lazy.testing.selection import Candidate, Selection
 
-# They grow a tensor, and leave the new part uninitialised.
 _ALLOCATORS = frozenset(
     {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 )
+# The last two grow a tensor, and leave the new part uninitialised.
 _UNINITIALISED = _ALLOCATORS | {"resize_", "resize_as_"}
 # PyTorch wants these operators' positional arguments on the CPU, whatever the input's device.
 _HOST_ARGUMENTS = frozenset({"tensor_split"})
