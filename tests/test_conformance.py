@@ -37,7 +37,7 @@ def saved(path):
         "--backend interpreter --suites modules optimizers --slice 6 --cases 4",
         "--backend helpers:CheckingBackend --suites ops --slice 30 --cases 8 --seed 1",
         "--backend interpreter --meta-shapes --suites ops --slice 30 --cases 8 --seed 2",
-        "--backend inductor --only logaddexp index_select linalg.solve --cases 3",
+        "--backend inductor --only index_select linalg.cholesky_ex --samples 1 --cases 6",
     ],
 )
 def test_slice_matches_eager(kit, options):

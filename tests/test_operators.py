@@ -153,6 +153,7 @@ def complex_diagonal(x):
 
 
 INDUCTOR_FAULTS = [
+    lambda x: torch.complex(x, x).add(torch.complex(x.t(), x.t() + 1), alpha=2),
     complex_diagonal,
     lambda x: torch.linspace(4.3, -3, 50, dtype=torch.int64, device=x.device),
     lambda x: torch.var_mean(x[:0]),

@@ -4,7 +4,7 @@ import torch
 
 from torch_lazy._torch.dispatch import aten
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
-from torch_lazy.backends.inductor_faults import gets_wrong
+from torch_lazy.backends.inductor_faults import gets_wrong, reworded
 from torch_lazy.graph import Graph, Node
 
 _OPTIONS = {
@@ -53,7 +53,7 @@ def _writing_in_place(graph: Graph) -> torch.fx.GraphModule:
 
     Inductor turns such a final copy into a store by the kernel that computes the value.
     """
-    module = graph.to_fx()
+    module = reworded(graph).to_fx()
     inputs = module.graph.find_nodes(op="placeholder")
     end = module.graph.output_node()
     outputs = list(end.args[0])  # type: ignore[arg-type]

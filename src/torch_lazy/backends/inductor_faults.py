@@ -1,10 +1,11 @@
-"""Nodes for which Inductor's answer is not eager's. The core runs them with PyTorch instead."""
+"""Nodes for which Inductor's answer is not eager's: reworded, or left for PyTorch to run."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch_lazy._torch.dispatch import schema_of
-from torch_lazy.graph import Node
+from torch_lazy._torch.dispatch import aten, schema_of
+from torch_lazy.graph import Graph, Node
 
 _Test = Callable[[Any], bool]
 
@@ -14,6 +15,21 @@ _TESTS: dict[str, _Test] = {}
 def gets_wrong(node: Node) -> bool:
     test = _TESTS.get(schema_of(node.op).name)
     return test is not None and test(node)
+
+
+def reworded(graph: Graph) -> Graph:
+    """The graph with complex additions as subtractions, for which Inductor calls eager's kernel.
+
+    It would add the operands' real views, which fails to compile for some strides.
+    """
+
+    def reword(node: Node) -> Node:
+        if node.op is not aten.add.Tensor or sum(x.dtype.is_complex for x in node.operands) < 2:
+            return node
+        alpha = -node.kwargs.get("alpha", 1)
+        return dataclasses.replace(node, op=aten.sub.Tensor, kwargs={"alpha": alpha})
+
+    return dataclasses.replace(graph, nodes=tuple(map(reword, graph.nodes)))
 
 
 def _fault_in(*names: str) -> Callable[[_Test], _Test]:
