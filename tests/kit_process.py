@@ -29,7 +29,7 @@ def run_kit(*arguments):
 def _refuse_float64(x):
     if x.dtype is torch.float64:
         raise NotImplementedError("no float64 here")
-    return x.erf()
+    return x.asin()
 
 
 class Faulty(torch_lazy.Backend):
@@ -41,7 +41,7 @@ class Faulty(torch_lazy.Backend):
             aten.tanh_backward.default: lambda grad, output: grad,
             aten.floor.default: lambda x: os.kill(os.getpid(), signal.SIGKILL),
             aten.ceil.default: lambda x: time.sleep(600),
-            aten.erf.default: _refuse_float64,
+            aten.asin.default: _refuse_float64,
         }
         if any(node.op is aten.trunc.default for node in graph.nodes):
             raise BackendUnavailable("no compiler today")

@@ -54,14 +54,14 @@ def test_every_form_dtype_and_error_sample_is_run(kit, tmp_path):
 
 def test_planted_faults_are_caught_and_crashes_survived(kit, tmp_path):
     file = tmp_path / "results.jsonl"
-    names = "abs", "cos", "erf", "exp", "floor", "sin", "tanh"
+    names = "abs", "cos", "asin", "exp", "floor", "sin", "tanh"
     options = "--dtypes", "float32", "float64", "--results", file, "--jobs", 2
     status, output = kit(*FAULTY, *options, "--only", *names)
     failures = {name: " ".join(result["failures"]) for name, result in saved(file).items()}
     assert status == 1
     assert re.search(r"float32 plain #\d+: result: .* not close", failures["exp"])
     assert re.fullmatch(r"(float\d+ gradient #\d+: result.grad\[0\]: [^#]*)+", failures["tanh"])
-    assert re.match(r"float64 .*no float64 here", failures["erf"])
+    assert re.match(r"float64 .*no float64 here", failures["asin"])
     assert failures["floor"] == "crashed: Killed"
     assert failures["abs"] == failures["cos"] == failures["sin"] == ""
     assert saved(file)["abs"]["fallbacks"] == ["aten::abs"]
@@ -103,12 +103,12 @@ def test_a_run_resumes(kit, tmp_path):
 def test_an_exception_excuses_a_failure_until_it_is_stale(kit, tmp_path):
     listed = tmp_path / "exceptions.toml"
     listed.write_text(
-        '["kit_process:Faulty"]\nexp = "imprecise"\nerf = "no float64"\ncos = "mended since"\n'
+        '["kit_process:Faulty"]\nexp = "imprecise"\nasin = "no float64"\ncos = "mended since"\n'
         '[another]\ntanh = "not this backend"\n'
     )
     options = (*FAULTY, "--dtypes", "float32", "--exceptions", listed, "--only")
-    # `erf` matches in float32, but that does not make its exception stale.
-    status, output = kit(*options, "exp", "erf")
+    # `asin` matches in float32, but that does not make its exception stale.
+    status, output = kit(*options, "exp", "asin")
     assert status == 0 and "known  exp: imprecise" in output and "0/2" in output
     status, output = kit(*options, "cos")
     assert status == 1 and "STALE  cos" in output

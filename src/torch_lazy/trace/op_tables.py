@@ -44,8 +44,8 @@ NO_META_KERNEL = frozenset({
 })  # fmt: skip
 """Recorded all the same: their shapes ignore the data, so the real kernel can tell them."""
 
-INEXACT_META_KERNEL = frozenset({"max_unpool2d"})
-"""Their meta kernels give other strides than eager's, so the real ones are asked at any size."""
+INEXACT_META_KERNEL = frozenset({"_embedding_bag", "_embedding_bag_forward_only", "max_unpool2d"})
+"""Their meta kernels differ from eager in strides or sizes, so the real ones are always asked."""
 
 UPDATES_SELF = frozenset({"addbmm", "addmm", "addmv", "addr", "baddbmm"})
 """Not pointwise, yet `out=self` is the same as the in-place form."""
