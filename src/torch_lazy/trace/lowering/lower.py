@@ -113,7 +113,7 @@ class _Lowering:
             returns = [Value(-1, torch.float32, x.shape) if x else None for x in returns]
 
         made, written = self._call_functional(signature, signature.bind(operands), returns)
-        if signature.operator.family in ("_linalg_det", "_linalg_slogdet"):
+        if made and signature.operator.family in ("_linalg_det", "_linalg_slogdet"):
             made[-2:] = self._saved_factors(operands[0], signature.operands[0])
         for slot, value in zip(instruction.results, made, strict=True):
             layout = self.layouts[slot]
