@@ -54,6 +54,7 @@ RECORDED = {
     ),
     "out= in column order": lambda x: torch.linalg.qr(x, out=(x.new_empty(0), x.new_empty(0)))[1],
     "out= with gaps": lambda x: torch.msort(x, out=x.new_zeros(*x.shape, 2)[..., 0]),
+    "det with out=": lambda x: torch.linalg.det(x[:2, :2], out=x.new_empty(0)),
     "mish": lambda x: gradient(F.mish, x),
     "multi_margin_loss": lambda x: gradient(lambda y: F.multi_margin_loss(y[:4], labels(y)), x),
 }
@@ -152,7 +153,14 @@ def complex_diagonal(x):
     return torch.autograd.grad(torch.corrcoef(z), z, z.detach().t())
 
 
+def complex_slices(x):
+    z = torch.complex(x, x.t())
+    z[1:3, ::2] = z[:2, :2] * 2j
+    return z, gradient(lambda y: (y[-1, 1:] * 1j).real, z)
+
+
 INDUCTOR_FAULTS = [
+    complex_slices,
     lambda x: torch.complex(x, x).add(torch.complex(x.t(), x.t() + 1), alpha=2),
     complex_diagonal,
     lambda x: torch.linspace(4.3, -3, 50, dtype=torch.int64, device=x.device),
@@ -164,7 +172,7 @@ INDUCTOR_FAULTS = [
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:.*complex operators")
-def test_what_inductor_gets_wrong_is_left_to_pytorch():
+def test_what_inductor_gets_wrong_is_avoided():
     use("inductor")
     assert_matches_eager(lambda device: [each(ramp(4, 4).to(device)) for each in INDUCTOR_FAULTS])
     assert not count("ExecuteInterpreted")

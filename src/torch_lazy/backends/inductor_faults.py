@@ -1,15 +1,25 @@
 """Nodes for which Inductor's answer is not eager's: reworded, or left for PyTorch to run."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from torch_lazy._torch.dispatch import aten, schema_of
-from torch_lazy.graph import Graph, Node
+from torch_lazy.graph import Graph, Node, Value
+from torch_lazy.graph.node import map_values, values_in
 
 _Test = Callable[[Any], bool]
 
 _TESTS: dict[str, _Test] = {}
+_SLICE_WRITES = (
+    aten.select_backward.default,
+    aten.select_scatter.default,
+    aten.slice_backward.default,
+    aten.slice_scatter.default,
+)
 
 
 def gets_wrong(node: Node) -> bool:
@@ -18,18 +28,40 @@ def gets_wrong(node: Node) -> bool:
 
 
 def reworded(graph: Graph) -> Graph:
-    """The graph with complex additions as subtractions, for which Inductor calls eager's kernel.
+    """The same function, without the complex ops that Inductor mishandles."""
+    defined = [*graph.inputs, *values_in([node.results for node in graph.nodes])]
+    ids = itertools.count(max((value.id for value in defined), default=0) + 1)
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        complex_operands = sum(value.dtype.is_complex for value in node.operands)
+        if node.op is aten.add.Tensor and complex_operands == 2:
+            # It would add real views, which fails for some strides. It leaves `sub` to eager.
+            alpha = -node.kwargs.get("alpha", 1)
+            nodes.append(Node(aten.sub.Tensor, node.args, {"alpha": alpha}, node.results))
+        elif node.op in _SLICE_WRITES and complex_operands:
+            nodes += _on_real_views(node, ids)
+        else:
+            nodes.append(node)
+    return dataclasses.replace(graph, nodes=tuple(nodes))
 
-    It would add the operands' real views, which fails to compile for some strides.
-    """
 
-    def reword(node: Node) -> Node:
-        if node.op is not aten.add.Tensor or sum(x.dtype.is_complex for x in node.operands) < 2:
-            return node
-        alpha = -node.kwargs.get("alpha", 1)
-        return dataclasses.replace(node, op=aten.sub.Tensor, kwargs={"alpha": alpha})
+def _on_real_views(node: Any, ids: Iterator[int]) -> list[Node]:
+    """Inductor may schedule a write through a complex view after the result has been read."""
 
-    return dataclasses.replace(graph, nodes=tuple(map(reword, graph.nodes)))
+    def pairs_like(value: Value) -> Value:
+        return Value(next(ids), value.dtype.to_real(), (*value.shape, 2))
+
+    real = {value: pairs_like(value) for value in node.operands}
+    first, second, dim, *rest = map_values(real.__getitem__, node.args)
+    if not isinstance(second, Value):  # A gradient takes the result's sizes.
+        second = (*second, 2)
+    written, packed = pairs_like(node.results), pairs_like(node.results)
+    return [
+        *(Node(aten.view_as_real.default, (z,), {}, pairs) for z, pairs in real.items()),
+        Node(node.op, (first, second, dim % len(node.results.shape), *rest), {}, written),
+        Node(aten.clone.default, (written,), {"memory_format": torch.contiguous_format}, packed),
+        Node(aten.view_as_complex.default, (packed,), {}, node.results),
+    ]
 
 
 def _fault_in(*names: str) -> Callable[[_Test], _Test]:
@@ -40,10 +72,7 @@ def _fault_in(*names: str) -> Callable[[_Test], _Test]:
     return register
 
 
-@_fault_in(
-    "diagonal_backward", "diagonal_scatter", "select_backward", "select_scatter", "slice_backward",
-    "slice_scatter",
-)  # fmt: skip
+@_fault_in("diagonal_backward", "diagonal_scatter")
 def _complex_scatter(node: Any) -> bool:
     """It writes through a complex view, and may schedule that after the result has been read."""
     return node.results.dtype.is_complex
