@@ -58,6 +58,8 @@ RECORDED = {
     "mish": lambda x: gradient(F.mish, x),
     "multi_margin_loss": lambda x: gradient(lambda y: F.multi_margin_loss(y[:4], labels(y)), x),
 }
+if torch.__version__ >= "2.14":  # It has dropped this op.
+    del RECORDED["cholesky"]
 
 
 @pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
@@ -202,6 +204,8 @@ UNFORESEEN = {
     "lu_unpack": lambda x, bad: torch.lu_unpack(x, pivots(x, bad))[0],
     "svdvals": lambda x, bad: torch.linalg.svdvals(spoiled(x, bad)),
 }
+if torch.__version__ >= "2.14":  # It has dropped this op.
+    del UNFORESEEN["cholesky"]
 
 
 @pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
@@ -214,3 +218,7 @@ def test_an_error_that_no_check_foresees_is_still_raised(backend, name):
     with pytest.raises(eager.type):
         call(ramp(4, 4).to(LAZY), True).cpu()
     assert not fallbacks()
+
+
+def test_infinity_times_zero_is_nan(every_backend):
+    assert_matches_eager(lambda device: torch.tensor([1, torch.inf]).to(device) * 0)

@@ -10,6 +10,8 @@ from torch_lazy.graph import Graph, Node
 _OPTIONS = {
     # Round to bfloat16 and float16 wherever eager does.
     "emulate_precision_casts": True,
+    # It folds `x * 0` to zeros, which loses the NaN that an infinite `x` gives.
+    "joint_graph_constant_folding": False,
     # Without these, an ATen kernel whose strides differ from its meta kernel's is misread.
     "size_asserts": True,
 }
