@@ -5,6 +5,7 @@ A step includes its upload and its recording, and ends with a read of the loss.
 
 import argparse
 import functools
+import itertools
 import os
 import sys
 import time
@@ -12,10 +13,10 @@ from pathlib import Path
 
 from turns import serve, spread, take_turns
 
-WARM_UP = 6
+WARM_UP = 4
 SIZES = {
-    "llama": {"width": 192, "layers": 2, "batch": 4, "length": 64, "vocabulary": 2048},
-    "bert": {"width": 192, "layers": 2, "batch": 4, "length": 64, "vocabulary": 2048},
+    "llama": {"width": 192, "layers": 1, "batch": 4, "length": 64, "vocabulary": 2048},
+    "bert": {"width": 192, "layers": 1, "batch": 4, "length": 64, "vocabulary": 2048},
     "conv_net": {"width": 32, "batch": 16, "size": 32},
 }
 OURS = ("inductor", "interpreter", "torchscript", "xla")
@@ -47,11 +48,16 @@ def timed_steps(system: str, model: str, steps: int):
     device, barrier = device_and_barrier(system)
     build = functools.partial(models.MODELS[model], **SIZES[model])
     losses = models.training_losses(build, device, steps, barrier)
-    for _ in range(steps):
-        time.sleep(0.05)  # The last worker's threads spin for a while before they rest.
-        start = time.perf_counter()
-        loss = next(losses)
-        yield {"ms": (time.perf_counter() - start) * 1e3, "loss": loss}
+    # All workers warm up at once, before the turns: the peers' compiles take minutes.
+    warm_up = [{"loss": next(losses)} for _ in range(WARM_UP)]
+    return itertools.chain(warm_up, (timed_step(losses) for _ in range(steps - WARM_UP)))
+
+
+def timed_step(losses) -> dict[str, float]:
+    time.sleep(0.05)  # The last worker's threads spin for a while before they rest.
+    start = time.perf_counter()
+    loss = next(losses)
+    return {"ms": (time.perf_counter() - start) * 1e3, "loss": loss}
 
 
 def report(model: str, results: dict[str, list[dict]], steps: int) -> None:
