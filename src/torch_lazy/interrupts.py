@@ -3,6 +3,7 @@
 # The `signal` module's wrappers convert handlers to enums, which costs more than a small cut.
 import _signal  # type: ignore[import-not-found]
 import gc
+import itertools
 import signal
 import threading
 from types import FrameType
@@ -20,8 +21,9 @@ class HeldInterrupt:
         self.arrived: list[tuple[int, FrameType | None]] = []
         self._handlers: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
-            pairs = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=False)
-            self._handlers = {number: handler for number, handler in pairs if callable(handler)}
+            handlers = list(map(_signal.getsignal, _SIGNALS))
+            pairs = zip(_SIGNALS, handlers, strict=False)
+            self._handlers = dict(itertools.compress(pairs, map(callable, handlers)))
         self._collecting, self._holding = gc.isenabled(), True
         try:
             for number in self._handlers:

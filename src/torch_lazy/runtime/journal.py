@@ -4,14 +4,13 @@ It is written once for each cut or fallback, never for a recorded op, and all of
 """
 
 import collections
-import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch_lazy import metrics
-from torch_lazy._torch.profiler import profiler_span
+from torch_lazy._torch.profiler import is_profiling, profiler_span
 
 MAX_PLACES = 2000
 MAX_SPANS = 5000
@@ -41,7 +40,7 @@ class Tally:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     kind: str
     graph: int | None
@@ -100,15 +99,25 @@ def announce(kind: str, cause: str, site: str) -> None:
         listener(kind, cause, site)
 
 
-@contextlib.contextmanager
-def span(kind: str, graph: int | None = None) -> Iterator[None]:
+class span:
     """Time a block, for the timeline, the timed metrics and `torch.profiler`."""
-    start = time.perf_counter()
-    try:
-        with profiler_span(f"torch_lazy::{kind}"):
-            yield
-    finally:
-        seconds = time.perf_counter() - start
+
+    __slots__ = ("_graph", "_kind", "_profiled", "_start")
+
+    def __init__(self, kind: str, graph: int | None = None) -> None:
+        self._kind = kind
+        self._graph = graph
+
+    def __enter__(self) -> None:
+        self._profiled = profiler_span(f"torch_lazy::{self._kind}") if is_profiling() else None
+        if self._profiled is not None:
+            self._profiled.__enter__()
+        self._start = time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        kind, seconds = self._kind, time.perf_counter() - self._start
+        if self._profiled is not None:
+            self._profiled.__exit__(*error)
         current.seconds[kind] += seconds
-        current.spans.append(Span(kind, graph, current.steps + 1, start, seconds))
+        current.spans.append(Span(kind, self._graph, current.steps + 1, self._start, seconds))
         metrics.sample(_METRICS[kind], seconds * 1e3)

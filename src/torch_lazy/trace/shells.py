@@ -62,13 +62,9 @@ def forget() -> None:
 
 def in_use(shells: list[Shell]) -> list[Shell]:
     """Those whose storage another tensor or a Python variable holds."""
-    count_references = sys.getrefcount
-    return [
-        shell
-        for shell in shells
-        if storage_use_count(shell.identity) != _TENSOR_HOLDS
-        or count_references(shell.storage) != _PYTHON_HOLDS
-    ]
+    count_uses, count_references = storage_use_count, sys.getrefcount
+    unheld = _TENSOR_HOLDS + _PYTHON_HOLDS  # Neither count can be below its share.
+    return [x for x in shells if count_uses(x.identity) + count_references(x.storage) != unheld]
 
 
 def _holds_of_a_new_shell() -> tuple[int, int]:

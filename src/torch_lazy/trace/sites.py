@@ -1,7 +1,7 @@
 """The user's source line for each op, without a look at the stack for ops that were seen before.
 
 A tree holds every sequence of signatures that a tape has started with. Recording follows it, one
-dictionary lookup an op, and notes the line only where it has to add a branch.
+comparison an op, and notes the line only where it has to add a branch.
 """
 
 import functools
@@ -9,7 +9,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -18,15 +18,31 @@ from torch_lazy import metrics
 MAX_BRANCHES = 200_000
 UNKNOWN = "<unknown>:0"
 
-Branch: TypeAlias = dict[Any, Any]
-"""From a signature to the next branch, and from None to the line of the op that led here."""
+
+class Branch:
+    """One op in the tree. Most have one successor, which is found without a dictionary."""
+
+    __slots__ = ("latest", "line", "others", "signature")
+
+    def __init__(self, signature: Any = None, line: str = UNKNOWN) -> None:
+        self.signature = signature
+        self.line = line
+        self.latest: Branch | None = None
+        """The successor that was taken last."""
+        self.others: dict[Any, Branch] | None = None
+
+    def find(self, signature: Any) -> "Branch | None":
+        if self.latest is not None and self.latest.signature is signature:
+            return self.latest
+        return self.others.get(signature) if self.others else None
+
 
 _PACKAGES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
-_root: Branch = {None: UNKNOWN}
+_root = Branch()
 _branches = 0
 
 
@@ -50,22 +66,29 @@ def root() -> Branch:
     return _root
 
 
-def grow(branch: Branch, signature: Any) -> Branch:
+def turn(branch: Branch, signature: Any) -> Branch:
+    """Follow a successor other than the latest, adding it if it is new."""
     global _branches
-    _branches += 1
-    new = branch[signature] = {None: user_line()}
-    return new
+    found = branch.find(signature)
+    if found is None:
+        _branches += 1
+        found = Branch(signature, user_line())
+    if branch.latest is not None:
+        branch.others = branch.others or {}
+        branch.others[branch.latest.signature] = branch.latest
+    branch.latest = found
+    return found
 
 
 def lines_along(branch: Branch, signatures: Iterable[Any]) -> list[str]:
     lines = []
     for signature in signatures:
-        branch = branch.get(signature) or {None: UNKNOWN}
-        lines.append(branch[None])
+        branch = branch.find(signature) or Branch()
+        lines.append(branch.line)
     return lines
 
 
 @metrics.on_reset
 def forget() -> None:
     global _root, _branches
-    _root, _branches = {None: UNKNOWN}, 0
+    _root, _branches = Branch(), 0

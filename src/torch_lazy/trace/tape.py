@@ -21,6 +21,8 @@ MAX_CODE_LENGTH = 300_000
 MAX_UPLOADED_BYTES = 1 << 30
 
 DEAD = ref(Buffer(Layout.flat(0), torch.device("lazy", 0)))
+_ONE_DEAD: tuple[ref[Buffer], ...] = (DEAD,)
+_NO_LINES = sites.Branch()
 
 lock = threading.RLock()
 """Guards every tape, and every buffer's data."""
@@ -59,7 +61,7 @@ class Tape:
         """How many of the first ops were left out of the last cut, and recorded again."""
         self.started = 0.0
         """When the first op was recorded."""
-        self.root: sites.Branch = {}
+        self.root = _NO_LINES
         self.branch: sites.Branch | None = None
         """Where the ops so far lead from `root`, in the tree of source lines."""
         self.code: list[Any] = []
@@ -99,18 +101,24 @@ class Tape:
                         if buffer.slot < 0:
                             self._add_input(buffer)
                         entry.append(buffer.slot)
-                for i in signature.written:
-                    if operands[i].slot >= 0:
-                        operands[i].data = None  # Reads now wait for the tape.
+                if signature.written:
+                    for i in signature.written:
+                        if operands[i].slot >= 0:
+                            operands[i].data = None  # Reads now wait for the tape.
                 if signature.can_fail:
                     self.sites[len(code)] = sites.user_line(), threading.current_thread()
-                branch = before or self._start()
-                branch = branch.get(signature) or sites.grow(branch, signature)
+                parent = self._start() if before is None else before
+                branch = parent.latest
+                if branch is None or branch.signature is not signature:
+                    branch = sites.turn(parent, signature)
                 slot = len(self.buffers)
-                references = (DEAD,) * len(results)
-                for shell in results:
-                    shell.buffer.slot = slot
-                    slot += 1
+                if signature.result is not None:
+                    references = _ONE_DEAD
+                    results[0].buffer.slot = slot
+                else:
+                    references = (DEAD,) * len(results)
+                    for i, shell in enumerate(results, slot):
+                        shell.buffer.slot = i
                 # Otherwise a signal handler or a finalizer has recorded or cut meanwhile.
                 if self.code is code and self.branch is before:
                     break
