@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BACKEND ?= interpreter
+DEVICE_TYPE ?= cpu
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-export JAX_PLATFORMS ?= cpu
+export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
 .PHONY: demo test lint conformance bench test-install clean
 
@@ -26,9 +27,9 @@ conformance: .venv/has-testing
 
 # To compare with PyTorch/XLA, name its environment: make bench ARGS="--torch-xla ENV/bin/python"
 bench: .venv/has-dev
+	$(BIN)/python benchmarks/speed.py --device-type $(DEVICE_TYPE) $(ARGS)
 	$(BIN)/python benchmarks/recording.py
 	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/training.py $(ARGS)
 
 # Installs a wheel and a git URL, each into a new environment, and runs them outside the checkout.
 test-install:
