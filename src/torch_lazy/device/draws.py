@@ -4,6 +4,7 @@ They enter the graph as data, so a seed gives eager's numbers on every backend, 
 is cut. Draws that depend on tensor values, such as `multinomial`, cut and run at once.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.device.kernels import kernel_in
 from torch_lazy.trace.buffer import adopt
+from torch_lazy.trace.capture import hoisted
 from torch_lazy.trace.layout import HARDWARE, Layout
 
 KERNELS: dict[str, Kernel] = {}
@@ -21,8 +23,8 @@ def _fill_with_draw(op: Op) -> Kernel:
     def kernel(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         with bare_kernels(), no_overrides():
             # The stream that a kernel draws depends on the strides that it writes.
-            drawn = op(Layout.of(target).empty(), *args, **kwargs)
-            return target.copy_(adopt(drawn, target.device))
+            layout, device = Layout.of(target), target.device
+            return target.copy_(hoisted(lambda: adopt(op(layout.empty(), *args, **kwargs), device)))
 
     return kernel
 
@@ -40,8 +42,9 @@ KERNELS.update({
 @kernel_in(KERNELS, aten.randperm.generator_out)
 def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -> torch.Tensor:
     with bare_kernels(), no_overrides():
-        drawn = torch.randperm(n, generator=generator, dtype=out.dtype, device=HARDWARE)
-        return out.resize_(n).copy_(adopt(drawn, out.device))
+        draw = partial(torch.randperm, n, generator=generator, dtype=out.dtype, device=HARDWARE)
+        device = out.device
+        return out.resize_(n).copy_(hoisted(lambda: adopt(draw(), device)))
 
 
 @kernel_in(KERNELS, aten.native_dropout.default)
@@ -50,6 +53,6 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     with bare_kernels(), no_overrides():
-        mask = torch.empty_like(x, dtype=torch.bool, device=HARDWARE).bernoulli_(1 - p)
-        mask = adopt(mask, x.device)
+        layout, device = Layout.of(torch.empty_like(x, dtype=torch.bool, device=HARDWARE)), x.device
+        mask = hoisted(lambda: adopt(layout.empty().bernoulli_(1 - p), device))
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

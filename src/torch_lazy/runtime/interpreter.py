@@ -101,7 +101,7 @@ def _store(expected: Any, returned: Any, values: dict[int, Any], slot: int) -> i
 
 
 def _failure(error: Exception, instruction: Instruction, tape: Tape) -> Failure:
-    site, thread = tape.sites.get(instruction.position, (None, threading.current_thread()))
+    site, thread = tape.sites.get(instruction.first_number, (None, threading.current_thread()))
     where = f"at {site}" if site else f"before {user_line()}"
     name = instruction.signature.operator.name
     return Failure(type(error), f"{error}\n(raised by aten::{name}, recorded {where})", thread)

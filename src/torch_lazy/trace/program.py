@@ -1,9 +1,11 @@
 """A tape's structure, decoded once per key."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+from torch_lazy.trace.body import Body
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.signature import Signature
 
@@ -11,8 +13,6 @@ from torch_lazy.trace.signature import Signature
 @dataclass(slots=True)
 class Instruction:
     signature: Signature
-    position: int
-    """Where it stands in the tape's code."""
     slots: list[Any]
     """For each operand, its buffer's slot, or None if it is no tensor."""
     first_number: int
@@ -42,34 +42,36 @@ class Program:
         changed: set[int] = set()
         last_user: dict[int, Instruction] = {}
         layouts = self.layouts
-        position = numbers = 0
-        while position < len(code):
-            start, item = position, code[position]
-            position += 1
-            if isinstance(item, Layout):
-                self.inputs.append(len(layouts))
-                layouts.append(item)
-                continue
-            results = range(len(layouts), len(layouts) + len(item.results))
-            instruction = Instruction(item, start, [], numbers, results, [])
-            for operand in item.operands:
-                slot = None
-                if isinstance(operand, Layout):
-                    slot = code[position]
-                    position += 1
+        numbers = 0
+        for signature, slots in self._decode(iter(code)):
+            results = range(len(layouts), len(layouts) + len(signature.results))
+            instruction = Instruction(signature, slots, numbers, results, [])
+            for slot in (*slots, *results):
+                if slot is not None:
                     last_user[slot] = instruction
-                instruction.slots.append(slot)
-            for slot in results:
-                last_user[slot] = instruction
             changed.update(results, instruction.written)
-            layouts += item.results
-            numbers += len(item.operands)
+            layouts += signature.results
+            numbers += len(slots)
             self.instructions.append(instruction)
         for slot, instruction in last_user.items():
             instruction.last_uses.append(slot)
         self.changed = sorted(changed)
         """The slots that the program makes or writes."""
         self.default_dtypes = {each.signature.default_dtype for each in self.instructions}
+
+    def _decode(self, items: Iterator[Any]) -> Iterator[tuple[Signature, list[Any]]]:
+        """Each op and its operands' slots, with bodies spelled out. It notes the inputs too."""
+        for item in items:
+            first = len(self.layouts)
+            if isinstance(item, Layout):
+                self.inputs.append(first)
+                self.layouts.append(item)
+            elif isinstance(item, Body):
+                outer = [*islice(items, item.input_count), *range(first, first + len(item.results))]
+                for signature, slots in item.steps:
+                    yield signature, [None if slot is None else outer[slot] for slot in slots]
+            else:
+                yield item, [next(items) if isinstance(x, Layout) else None for x in item.operands]
 
     def producers(self, slots: Iterable[int]) -> list[Instruction]:
         """The instructions that these slots' final contents depend on, in order."""

@@ -9,11 +9,13 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torch_lazy import metrics
+from torch_lazy.trace.body import Body
 
 MAX_BRANCHES = 200_000
 UNKNOWN = "<unknown>:0"
@@ -30,12 +32,25 @@ class Branch:
         self.latest: Branch | None = None
         """The successor that was taken last."""
         self.others: dict[Any, Branch] | None = None
+        """By signature, the other successors. By body, the branch of its last op."""
 
     def find(self, signature: Any) -> "Branch | None":
         if self.latest is not None and self.latest.signature is signature:
             return self.latest
         return self.others.get(signature) if self.others else None
 
+
+@dataclass(frozen=True, slots=True)
+class Lines:
+    """The user's lines for a body's ops. None stands for the line that the body is called from."""
+
+    each: list[str | None]
+    failing: list[tuple[int, str | None]]
+    """For the ops that can fail on their data: the position of the first number, and the line."""
+
+
+generated: dict[str, dict[int, str]] = {}
+"""For each file of generated code: the user's lines that its own stand for."""
 
 _PACKAGES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
@@ -47,15 +62,17 @@ _branches = 0
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    return is_standard or file.startswith((*_PACKAGES, "<frozen "))
+    return is_standard or file.startswith((*_PACKAGES, "<frozen ", "<eval_with_key>"))
 
 
 def user_line() -> str:
     """The innermost caller outside PyTorch, torch_lazy and Python's library, as "file.py:LINE"."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and _is_library(frame.f_code.co_filename):
+    while frame.f_back is not None and is_library(file := frame.f_code.co_filename):
+        if file in generated and (line := generated[file].get(frame.f_lineno)):
+            return line
         frame = frame.f_back
     return sys.intern(f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
@@ -66,18 +83,30 @@ def root() -> Branch:
     return _root
 
 
-def turn(branch: Branch, signature: Any) -> Branch:
+def turn(branch: Branch, signature: Any, line: str | None = None) -> Branch:
     """Follow a successor other than the latest, adding it if it is new."""
     global _branches
     found = branch.find(signature)
     if found is None:
         _branches += 1
-        found = Branch(signature, user_line())
+        found = Branch(signature, line or user_line())
     if branch.latest is not None:
         branch.others = branch.others or {}
         branch.others[branch.latest.signature] = branch.latest
     branch.latest = found
     return found
+
+
+def leap(branch: Branch, body: Body, lines: Lines) -> Branch:
+    """Follow all of a body's ops."""
+    if branch.others and (end := branch.others.get(body)):
+        return end
+    end, here = branch, user_line()
+    for (signature, _), line in zip(body.steps, lines.each, strict=True):
+        end = end.find(signature) or turn(end, signature, line or here)
+    branch.others = branch.others or {}
+    branch.others[body] = end
+    return end
 
 
 def lines_along(branch: Branch, signatures: Iterable[Any]) -> list[str]:

@@ -11,6 +11,7 @@ import torch
 
 from torch_lazy.backends import topology
 from torch_lazy.trace import shells, sites
+from torch_lazy.trace.body import Body, Kept
 from torch_lazy.trace.buffer import Buffer, Failure, Resident
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.signature import Signature
@@ -32,9 +33,9 @@ class Tape:
     """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
 
     __slots__ = (
-        "branch", "buffers", "code", "device", "done", "in_flight", "limit", "numbers", "replayed",
-        "root", "shells", "sites", "stale", "started", "step_site", "unraised", "uploaded",
-        "values",
+        "before_release", "branch", "buffers", "code", "device", "done", "in_flight", "kept",
+        "limit", "numbers", "replayed", "root", "shells", "sites", "stale", "started", "step_site",
+        "unraised", "uploaded", "values",
     )  # fmt: skip
 
     when_full: ClassVar[Callable[["Tape"], None]]
@@ -48,6 +49,8 @@ class Tape:
         """Buffers that lost a write to such a failure, in the present optimizer step."""
         self.in_flight: WeakSet[Resident] = WeakSet()
         """Results in a backend that nobody has waited for."""
+        self.before_release: Callable[[], None] | None = None
+        """Every cut starts by releasing the shells, so a capture stops cuts here."""
         self.clear()
 
     def clear(self) -> None:
@@ -67,7 +70,7 @@ class Tape:
         self.code: list[Any] = []
         """For an input, its layout. For an op, its signature, then the slot of each tensor operand.
 
-        Inputs and results take slots in the order in which they appear.
+        A `Body` stands for many ops. Inputs and results take slots in order of appearance.
         """
         self.numbers: list[Any] = []
         """What the key leaves out: for each operand, a tensor's offset or a scalar's value."""
@@ -79,9 +82,10 @@ class Tape:
         self.values: dict[int, Any] = {}
         """By slot: the inputs' data, and while the tape runs, its results."""
         self.sites: dict[int, tuple[str, threading.Thread]] = {}
-        """By position in `code`: the line and thread of each op that can fail on its data."""
+        """For each op that can fail on data, by where its numbers start: its line and thread."""
         self.shells: list[shells.Shell] = []
         """The results' shells, which keep their buffers alive until `release_shells`."""
+        self.kept: list[ref[Kept]] = []
         self.done = 0
         """How many ops have run already; not 0 only after an interrupt."""
 
@@ -106,7 +110,7 @@ class Tape:
                         if operands[i].slot >= 0:
                             operands[i].data = None  # Reads now wait for the tape.
                 if signature.can_fail:
-                    self.sites[len(code)] = sites.user_line(), threading.current_thread()
+                    self.sites[len(self.numbers)] = sites.user_line(), threading.current_thread()
                 parent = self._start() if before is None else before
                 branch = parent.latest
                 if branch is None or branch.signature is not signature:
@@ -129,6 +133,59 @@ class Tape:
             self.numbers += numbers
             self.buffers += references
             signature.counter.value += 1
+
+    def append_body(
+        self,
+        body: Body,
+        operands: Sequence[Buffer],
+        numbers: Iterable[Any],
+        lines: sites.Lines,
+        results: dict[int, shells.Shell],
+        keep: Kept | None,
+        earlier: Kept | None,
+        places: Sequence[int],
+    ) -> None:
+        """Record a body's call on `operands`, followed by those `places` of an `earlier` one's.
+
+        Of its own results, some have shells, by place, and those in `keep` are read later.
+        """
+        with lock:
+            while True:
+                code, before = self.code, self.branch
+                made = earlier and earlier.buffers
+                buffers = [*operands, *map(made.__getitem__, places)] if made else operands
+                for buffer in buffers:
+                    if buffer.slot < 0:
+                        self._add_input(buffer)
+                entry: list[Any] = [body, *[buffer.slot for buffer in buffers]]
+                if earlier and not made:
+                    entry += map(earlier.first_slot.__add__, places)
+                for i in body.written:
+                    if buffers[i].slot >= 0:
+                        buffers[i].data = None
+                if lines.failing:
+                    first, thread = len(self.numbers), threading.current_thread()
+                    here = sites.user_line()
+                    for position, line in lines.failing:
+                        self.sites[first + position] = line or here, thread
+                branch = sites.leap(self._start() if before is None else before, body, lines)
+                slot = len(self.buffers)
+                references = _ONE_DEAD * len(body.results)
+                for place, shell in results.items():
+                    shell.buffer.slot = slot + place
+                held = list(results.values())
+                if keep is not None:
+                    keep.first_slot = slot
+                kept = [] if keep is None else [ref(keep)]
+                if self.code is code and self.branch is before:
+                    break
+            self.branch = branch
+            self.shells += held
+            self.kept += kept
+            self.code += entry
+            self.numbers += numbers
+            self.buffers += references
+            self.limit -= body.length
 
     def note_upload(self, nbytes: int) -> None:
         """The tape keeps what its ops read, so a loop over batches must not go on for ever."""
@@ -166,6 +223,11 @@ class Tape:
 
     def release_shells(self) -> None:
         """Make `buffers` tell which results are alive, and free the others' shells."""
+        if self.before_release is not None:
+            self.before_release()
+        for reference in self.kept:
+            if (kept := reference()) is not None:
+                kept.make_buffers(self.device, self.buffers)
         for shell in shells.in_use(self.shells):
             self.buffers[shell.buffer.slot] = ref(shell.buffer)
             shell.home = None

@@ -1,0 +1,130 @@
+"""Recording on stand-in tensors, to learn which ops a function makes. None of them is run."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from torch_lazy.interrupts import HeldInterrupt
+from torch_lazy.trace import sites
+from torch_lazy.trace.buffer import Buffer, Failure, buffer_of, window_on
+from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.program import Program
+from torch_lazy.trace.tape import Tape, lock
+
+
+class NotRepeatable(Exception):
+    """The function does something that repeating its ops would not do. The message says what."""
+
+
+_NO_DATA = Failure(NotRepeatable, "it needs a tensor's values")
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    tensor: torch.Tensor
+    make: Callable[[], torch.Tensor]
+    state: bytes
+    """The generator's, before the draw. A checkpoint's recomputation starts from the same one."""
+
+
+class Capture:
+    """What was recorded within `capturing`."""
+
+    def __init__(self, rng_state: Callable[[], torch.Tensor]) -> None:
+        self.draws: list[Draw] = []
+        self.program = Program(())
+        self.numbers: list[Any] = []
+        self.lines: list[str] = []
+        """The user's line for each instruction."""
+        self.live: dict[int, Buffer] = {}
+        """By slot: the buffers that were still held at the end."""
+        self.constants: dict[int, Any] = {}
+        """By slot: the data of the inputs that were uploaded meanwhile."""
+        self._rng_state = rng_state
+        self._expected_state = self._state()
+        self._states_agree = True
+
+    def _state(self) -> bytes:
+        return bytes(self._rng_state().tolist())
+
+    def draw(self, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        state = self._state()
+        tensor = make()
+        buffer_of(tensor).data = _NO_DATA
+        self.draws.append(Draw(tensor, make, state))
+        self._states_agree &= state == self._expected_state
+        self._expected_state = self._state()
+        return tensor
+
+    def made_every_draw(self) -> bool:
+        """Whether nothing but `draws` has moved the generator."""
+        return self._states_agree and self._state() == self._expected_state
+
+
+_current: Capture | None = None
+
+
+def hoisted(make: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Call `make`, which uploads a new random tensor and records nothing.
+
+    A captured function's later calls each call `make` again, so it must hold no lazy tensor.
+    """
+    with lock:
+        if _current is not None:
+            return _current.draw(make)
+    return make()
+
+
+def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor laid out like this one, on a buffer of its own that has no data."""
+    real = buffer_of(tensor)
+    storage = Buffer(real.layout, real.device, _NO_DATA).new_storage()
+    return window_on(storage, Layout.of(tensor), int(tensor.storage_offset()))
+
+
+def _refuse_cut() -> None:
+    raise NotRepeatable("it has an op that cannot be recorded, or needs a tensor's values")
+
+
+@contextlib.contextmanager
+def capturing(tape: Tape, rng_state: Callable[[], torch.Tensor]) -> Iterator[Capture]:
+    """Within this the tape starts empty, and a cut raises. Use no tensor that was made before.
+
+    The tape's contents are set aside, since other threads may already have looked the tape up.
+    They wait for the lock, and finalizers and signal handlers wait too.
+    """
+    global _current
+    with lock, HeldInterrupt():
+        capture = Capture(rng_state)
+        contents = {name: getattr(tape, name) for name in Tape.__slots__}
+        try:
+            tape.clear()
+            tape.unraised, tape.stale = {}, WeakKeyDictionary()
+            tape.root = tape.branch = sites.Branch()
+            tape.before_release, _current = _refuse_cut, capture
+            yield capture
+        finally:
+            try:
+                tape.before_release = _current = None
+                _take_from(tape, capture)
+            finally:
+                for name, value in contents.items():
+                    setattr(tape, name, value)
+
+
+def _take_from(tape: Tape, capture: Capture) -> None:
+    tape.release_shells()
+    capture.program = program = Program(tape.code)
+    capture.numbers = tape.numbers
+    capture.lines = sites.lines_along(tape.root, (x.signature for x in program.instructions))
+    capture.constants = {slot: data for slot, data in tape.values.items() if data is not _NO_DATA}
+    for slot, reference in enumerate(tape.buffers):
+        if (buffer := reference()) is not None:
+            capture.live[slot] = buffer
+            buffer.slot = -1
+            if buffer.data is None:
+                buffer.data = _NO_DATA
