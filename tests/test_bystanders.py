@@ -65,6 +65,9 @@ x = torch.rand(3, 3, requires_grad=True)
 compiled = torch.compile(f, backend="aot_eager", fullgraph=True)
 torch.testing.assert_close(compiled(x), f(x))
 assert compiled(x)[1].dtype is torch.bfloat16
+
+assert torch.compile(lambda x: x + 1, backend="lazy")(torch.ones(1, device="lazy")).item() == 2
+assert torch_lazy.metrics.counter_value("BridgeEntry") == 1
 """
 
 

@@ -12,6 +12,7 @@ from torch_lazy.diagnostics.checking import MismatchError
 from torch_lazy.diagnostics.report import explain
 from torch_lazy.diagnostics.strict import StrictError, strict
 from torch_lazy.graph import Device, Graph, Node, Value
+from torch_lazy.integrations import bridge as _bridge
 from torch_lazy.runtime.executor import GraphExecutor, TensorInfo, register_executor
 
 __all__ = [
@@ -39,3 +40,4 @@ __all__ = [
 
 _device.install()
 _checking.install()
+_bridge.install()

@@ -16,12 +16,19 @@ def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
         if not isinstance(x, torch.Tensor):
             return x
         # Its memory is never touched.
-        empty = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+        empty = torch.empty_strided(
+            _examples(x.shape), _examples(x.stride()), dtype=x.dtype, device="cpu"
+        )
         return empty.requires_grad_(x.requires_grad)
 
     with bare_kernels(), no_overrides():
         choice = aten._fused_sdp_choice.default(*map(stand_in, args), **kwargs)
     return bool(choice == SDPBackend.FLASH_ATTENTION.value)
+
+
+def _examples(sizes: Any) -> list[int]:
+    """Under `torch.compile` a size may be a symbol; `int` would tie the graph to its value."""
+    return [n if type(n) is int else n.node.hint or 2 for n in sizes]
 
 
 def cpu_flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -121,11 +121,15 @@ class Recorder:
 
 recorders: list[Recorder] = []
 _forced_out: set[str] = set()
+generation = 0
+"""Changes whenever the same calls might be recorded differently."""
 
 
 def forget_signatures() -> None:
     """Empty the record cache, so that each call's shapes are inferred again."""
+    global generation
     with lock:
+        generation += 1
         for each in recorders:
             each.signatures.clear()
 

@@ -1,0 +1,17 @@
+"""`torch.compile(fn, backend="lazy")`: each of Dynamo's graphs goes on the tape as one entry.
+
+Its other modules import Dynamo, so they are loaded only once something else has.
+"""
+
+from torch_lazy._torch import dynamo_import
+
+
+def install() -> None:
+    dynamo_import.allow_fake_lazy_tensors()
+    dynamo_import.when_dynamo_is_imported(_register)
+
+
+def _register() -> None:
+    from torch_lazy.integrations.bridge import registration
+
+    registration.register()
