@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 import torch_lazy
+from torch_lazy.backends import hardware
 
 CPU = torch.device("cpu")
 LAZY = torch.device("lazy")
@@ -20,6 +21,9 @@ class CheckingBackend(torch_lazy.Backend):
 
     accepts_donations = True
     graphs: ClassVar[list[torch_lazy.Graph]] = []
+
+    def devices(self):
+        return hardware.devices()
 
     def compile(self, graph):
         graph.check()

@@ -1,5 +1,6 @@
-"""The CPU's fused attention, and its test of when that applies. Neither has a public name."""
+"""Fused attention kernels, which have no public names, and the tests of when they apply."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,27 +9,40 @@ from torch.nn.attention import SDPBackend
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 
+EFFICIENT_ATTENTION = (
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_efficient_attention_backward.default,
+)
+
+
+def _stand_in(x: Any, device: torch.device | str = "cpu") -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x
+    # Its memory is never touched.
+    empty = torch.empty_strided(
+        _examples(x.shape), _examples(x.stride()), dtype=x.dtype, device=device
+    )
+    return empty.requires_grad_(x.requires_grad)
+
 
 def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would fuse for CPU tensors laid out like these."""
-
-    def stand_in(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return x
-        # Its memory is never touched.
-        empty = torch.empty_strided(
-            _examples(x.shape), _examples(x.stride()), dtype=x.dtype, device="cpu"
-        )
-        return empty.requires_grad_(x.requires_grad)
-
     with bare_kernels(), no_overrides():
-        choice = aten._fused_sdp_choice.default(*map(stand_in, args), **kwargs)
+        choice = aten._fused_sdp_choice.default(*map(_stand_in, args), **kwargs)
     return bool(choice == SDPBackend.FLASH_ATTENTION.value)
 
 
 def _examples(sizes: Any) -> list[int]:
     """Under `torch.compile` a size may be a symbol; `int` would tie the graph to its value."""
     return [n if type(n) is int else n.node.hint or 2 for n in sizes]
+
+
+def suits_efficient_attention(tensors: Sequence[Any], is_causal: bool, gpu: torch.device) -> bool:
+    """Whether CUDA's memory-efficient kernel takes a query, key, value and mask like these."""
+    cuda: Any = torch.backends.cuda
+    with bare_kernels(), no_overrides():
+        parameters = cuda.SDPAParams(*(_stand_in(x, gpu) for x in tensors), 0.0, is_causal, False)
+        return bool(cuda.can_use_efficient_attention(parameters))
 
 
 def cpu_flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:

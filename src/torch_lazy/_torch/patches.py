@@ -58,6 +58,11 @@ def register_device_module(module: ModuleType) -> None:
     torch._register_device_module("lazy", module)
 
 
+def declare_own_generator(module: ModuleType) -> None:
+    """Checkpointing restores the CPU's generator, and a device's only if its module has this."""
+    vars(module)["_initialized"] = True
+
+
 def on_manual_seed(listener: Callable[[int], None]) -> None:
     """`torch.manual_seed` and `torch.seed` reach a device outside core only through this."""
     random: Any = torch.random

@@ -74,6 +74,8 @@ class GraphBuilder:
     def _argument(self, value: Any, kind: Any) -> Any:
         if isinstance(value, _C.Value):
             return value
+        if value is None and isinstance(kind, _C.TensorType):  # An undefined tensor.
+            return self._insert("prim::AutogradZero", [], [kind]).output()
         if value is None:
             return self.graph.insertConstant(None)
         if isinstance(kind, _C.OptionalType):

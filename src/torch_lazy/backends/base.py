@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 from torch_lazy._torch.dispatch import Op
+from torch_lazy.backends import hardware
 from torch_lazy.graph import Device, Graph, Node
 
 Executable: TypeAlias = Callable[..., Sequence[Any]]
@@ -41,7 +42,7 @@ class Backend(abc.ABC):
 
         The core never uses the tensor again, so the data may share its memory.
         """
-        return tensor
+        return hardware.send(tensor) if hardware.on_gpu else tensor
 
     def upload_scalars(self, values: Sequence[Any], dtype: torch.dtype, device: Device) -> Any:
         """Turn Python numbers into a vector. A graph's run-time scalars arrive so, on each run."""
@@ -97,6 +98,7 @@ class Backend(abc.ABC):
     # Devices. `lazy:N` is the one with ordinal N among those of the type in use.
 
     def devices(self) -> Sequence[Device]:
+        """List `Device("cuda", N)` to be given PyTorch's CUDA tensors, unless you own the data."""
         return [Device("cpu", 0)]
 
     def default_device(self) -> Device:

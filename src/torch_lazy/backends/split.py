@@ -10,6 +10,7 @@ import torch
 
 from torch_lazy import metrics
 from torch_lazy._torch.dispatch import schema_of
+from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.results import check_results, check_type
 from torch_lazy.backends.transfer import download, upload
@@ -114,7 +115,7 @@ class Staged:
 
 
 def _with_pytorch(part: Graph, device: torch.device) -> Executable:
-    module = part.to_fx()
+    module, device = part.to_fx(), hardware.device if hardware.on_gpu else device
     for node in module.graph.nodes:
         if "device" in node.kwargs:
             node.update_kwarg("device", device)
@@ -124,6 +125,7 @@ def _with_pytorch(part: Graph, device: torch.device) -> Executable:
     def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         for name, times in names.items():
             metrics.increment(f"aten::{name}", times)
-        return [result.cpu() for result in module(*(x.to(device).contiguous() for x in tensors))]
+        results = module(*(x.to(device).contiguous() for x in tensors))
+        return [result.to(hardware.device) for result in results]
 
     return run

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from torch_lazy.backends.base import Backend
+from torch_lazy.backends import hardware
+from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import chosen_settings, config, require_choice, set_check
 from torch_lazy.graph import Device
@@ -18,7 +19,7 @@ _in_use: set[int] = set()
 
 def _offered() -> list[Device]:
     backend = current_backend()
-    return [Device(*each) for each in backend.devices()] if backend else [_HOST]
+    return [Device(*each) for each in backend.devices()] if backend else hardware.devices()
 
 
 def default_device() -> Device:
@@ -32,6 +33,17 @@ def default_device() -> Device:
         return preferred
     _check_type(config.device_type)
     return next(each for each in _offered() if each.type == config.device_type)
+
+
+def gpu_index() -> int | None:
+    """The GPU on which PyTorch holds the data, or will once there is some. None for the CPU."""
+    if _default is not None:
+        return hardware.device.index
+    backend = current_backend()
+    if backend and backend.owns_data:
+        return None
+    kind, ordinal = default_device()
+    return ordinal if kind == "cuda" else None
 
 
 def ordinals() -> list[int]:
@@ -54,8 +66,11 @@ def claim(device: torch.device) -> torch.device:
     global _default
     ordinal = check_ordinal(device)
     if _default is None:
-        _default = default_device()
-        config.device_type = _default.type
+        default, gpu = default_device(), gpu_index()
+        if gpu is not None:
+            hardware.use_gpu(gpu)
+        _default = default
+        config.device_type = default.type
     _in_use.add(ordinal)
     return torch.device("lazy", ordinal)
 
@@ -63,13 +78,27 @@ def claim(device: torch.device) -> torch.device:
 def hardware_for(backend: Backend, ordinal: int) -> Device:
     """Where this backend runs `lazy:N`: on its default device if it has none of that name."""
     wanted = Device(default_device().type, ordinal)
-    return wanted if wanted in backend.devices() else Device(*backend.default_device())
+    offered = wanted in backend.devices()
+    if hardware.on_gpu and (backend.owns_data or not offered):
+        raise BackendUnavailable(
+            f"the tensors are PyTorch's on {hardware.device}, and backend {config.backend!r} "
+            f"does not take those; choose it before the first lazy tensor is made"
+        )
+    # Only a backend that owns its data can reach a GPU while PyTorch holds the rest on the CPU.
+    if wanted.type == "cuda" and not (hardware.on_gpu or backend.owns_data):
+        offered = False
+    return wanted if offered else Device(*backend.default_device())
 
 
 def _check_type(kind: Any) -> None:
     if _default is None:
         kinds = dict.fromkeys(each.type for each in _offered())
-        require_choice("device_type", kind, kinds, f", which backend {config.backend!r} offers")
+        hint = f", which backend {config.backend!r} offers"
+        if kind == "cuda" and config.backend == "xla":
+            hint += "; JAX finds no GPU: install jax[cuda13], and check JAX_PLATFORMS"
+        elif kind == "cuda" and not torch.cuda.device_count():
+            hint += f"; {hardware.why_no_gpu()}"
+        require_choice("device_type", kind, kinds, hint)
     elif kind != _default.type:
         raise ValueError(
             f"device_type cannot become {kind!r}: it was fixed at {_default.type!r} when the "

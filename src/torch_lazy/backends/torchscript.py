@@ -1,12 +1,15 @@
 """TorchScript, the reference backend of Lazy Tensor Core."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_lazy._torch import torchscript
+from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
-from torch_lazy.graph import Graph, Node, Value
+from torch_lazy.graph import Device, Graph, Node, Value
+from torch_lazy.graph.fx import placed_keywords
 from torch_lazy.graph.node import map_values
 
 
@@ -18,6 +21,9 @@ class TorchScriptBackend(Backend):
 
     def compile(self, graph: Graph) -> Executable:
         return torchscript.function_of(_to_torchscript(graph))
+
+    def devices(self) -> Sequence[Device]:
+        return hardware.devices()
 
     def text(self, graph: Graph) -> str:
         return str(_to_torchscript(graph).graph)
@@ -38,7 +44,7 @@ def _to_torchscript(graph: Graph) -> torchscript.GraphBuilder:
                 define(each, item)
 
     for node in graph.nodes:
-        kwargs = {name: look_up(argument) for name, argument in node.kwargs.items()}
+        kwargs = {name: look_up(argument) for name, argument in placed_keywords(node, graph)}
         made = builder.add_call(node.op, look_up(node.args), kwargs)
         # TorchScript has no boolean Scalar, and the integer that stands in for one can promote.
         if isinstance(node.results, Value) and node.results.dtype is torch.bool and _has_bool(node):

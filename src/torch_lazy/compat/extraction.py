@@ -10,7 +10,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import storage_identity
-from torch_lazy.device.module import synchronize
+from torch_lazy.device.module import get_rng_state, synchronize
 from torch_lazy.runtime import cutting, executor, journal
 from torch_lazy.runtime.executor import TensorInfo, info_of
 from torch_lazy.runtime.pending import pending_for
@@ -179,7 +179,7 @@ def _record(model: torch.fx.GraphModule, arguments: list[torch.Tensor]) -> Seque
     """Call the model, and refuse whatever the graph would wrongly keep as a constant."""
     synchronize()
     before = {name: metrics.counter_value(name) for name in metrics.counter_names()}
-    generator, reads = torch.get_rng_state(), executor.reads
+    generator, reads = get_rng_state(), executor.reads
     with torch.no_grad(), torch.device("lazy"):
         results = model(*arguments)
     faults = [
@@ -189,7 +189,7 @@ def _record(model: torch.fx.GraphModule, arguments: list[torch.Tensor]) -> Seque
     ]
     if not faults and executor.reads != reads:
         faults.append("fallback: aten::_local_scalar_dense, or another read of a tensor's values")
-    if not torch.equal(generator, torch.get_rng_state()):
+    if not torch.equal(generator, get_rng_state()):
         faults.append("random numbers, which would be the same on every call")
     if faults:
         raise RuntimeError(f"cannot extract the compiled graph because of {'; '.join(faults)}")

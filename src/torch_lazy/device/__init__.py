@@ -7,6 +7,7 @@ from torch_lazy._torch import patches
 from torch_lazy.device import (
     attention,
     autocast,
+    cuda,
     draws,
     hooks,
     kernels,
@@ -41,7 +42,7 @@ def install() -> None:
             views,
         )
     )
-    for each in (autocast, hooks, limits, saving, storage_methods):
+    for each in (autocast, cuda, hooks, limits, saving, storage_methods):
         each.install()
     patches.use_foreach_optimizers()
     patches.allow_fused_optimizers()

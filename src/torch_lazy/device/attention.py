@@ -1,14 +1,25 @@
 """Fused attention. PyTorch picks a fused kernel only for the devices that it knows."""
 
+from collections.abc import Callable
+
 import torch
 
-from torch_lazy._torch.attention import cpu_flash_attention, picks_flash_on_cpu
+from torch_lazy._torch.attention import (
+    EFFICIENT_ATTENTION,
+    cpu_flash_attention,
+    picks_flash_on_cpu,
+    suits_efficient_attention,
+)
 from torch_lazy._torch.dispatch import Kernel, aten, composite_kernel
+from torch_lazy.backends import hardware
 from torch_lazy.device.kernels import kernel_in
 
 KERNELS: dict[str, Kernel] = {}
 
-_unfused = composite_kernel(aten.scaled_dot_product_attention.default)
+_MASK_ALIGNMENT = 8
+"""On a GPU, each row of a mask must start at a multiple of this many elements."""
+
+_unfused: Callable[..., torch.Tensor] = composite_kernel(aten.scaled_dot_product_attention.default)
 
 
 @kernel_in(KERNELS, aten.scaled_dot_product_attention.default)
@@ -28,9 +39,62 @@ def _attention(
     well_typed = query.dtype is key.dtype is value.dtype and (
         mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype)
     )
-    if not (well_typed and picks_flash_on_cpu(*arguments, scale=scale, enable_gqa=enable_gqa)):
-        result: torch.Tensor = _unfused(*arguments, scale=scale, enable_gqa=enable_gqa)
-        return result
+    result = None
+    if well_typed and hardware.on_gpu:
+        # A fused kernel would draw its dropout when the graph runs, instead of at the call.
+        if not dropout_p:
+            result = _fused_on_gpu(query, key, value, mask, is_causal, scale, enable_gqa)
+    elif well_typed and picks_flash_on_cpu(*arguments, scale=scale, enable_gqa=enable_gqa):
+        mask = _additive(mask, query)
+        result = cpu_flash_attention(
+            query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale
+        )
+    return _unfused(*arguments, scale=scale, enable_gqa=enable_gqa) if result is None else result
+
+
+def _additive(mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
     if mask is not None and mask.dtype is torch.bool:
-        mask = torch.where(mask, 0.0, query.new_full((), -torch.inf))
-    return cpu_flash_attention(query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale)
+        return torch.where(mask, 0.0, query.new_full((), -torch.inf))
+    return mask
+
+
+def _fused_on_gpu(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> torch.Tensor | None:
+    """CUDA's memory-efficient kernel, if it applies. Its other two return more than tensors."""
+    if any(x.dim() != 4 or not x.numel() for x in (query, key, value)):
+        return None
+    heads = query.shape[1]
+    if enable_gqa:
+        key, value = (
+            x
+            if x.shape[1] == heads or heads % x.shape[1]
+            else x.repeat_interleave(heads // x.shape[1], 1)
+            for x in (key, value)
+        )
+    mask = _additive(mask, query)
+    if mask is not None and mask.dtype is not query.dtype:
+        return None
+    if not suits_efficient_attention((query, key, value, mask), is_causal, hardware.device):
+        return None
+    if mask is not None:
+        length = key.shape[2]
+        mask = mask.expand(*mask.shape[:-1], length)
+        if mask.stride(-1) != 1 or any(each % _MASK_ALIGNMENT for each in mask.stride()[:-1]):
+            padded = torch.nn.functional.pad(mask, (0, -length % _MASK_ALIGNMENT))
+            mask = padded.contiguous()[..., :length]
+        mask = mask.expand(*query.shape[:3], length)
+    inputs = (query, key, value, mask)
+    for_backward = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in inputs
+    )
+    output: torch.Tensor = EFFICIENT_ATTENTION[0](
+        *inputs, for_backward, 0.0, is_causal, scale=scale
+    )[0]
+    return output

@@ -1,4 +1,4 @@
-"""`torch.autocast("lazy")`: each op gets the dtype that the CPU's autocast would give it."""
+"""`torch.autocast("lazy")`: each op gets the dtype that the hardware's autocast would give it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,9 @@ import torch
 from torch_lazy._torch import autocast, dispatch
 from torch_lazy._torch.autocast import state
 from torch_lazy._torch.dispatch import Kernel
+from torch_lazy.backends import hardware, topology
 from torch_lazy.trace.buffer import is_lazy
+from torch_lazy.trace.operator import operator_for
 
 # Every other op that the CPU's autocast has a kernel for runs in float32.
 _LOW_PRECISION = frozenset({
@@ -19,6 +21,25 @@ _LOW_PRECISION = frozenset({
     "mkldnn_rnn_layer", "mm", "prelu", "scaled_dot_product_attention",
 })  # fmt: skip
 _WIDEST_OPERAND = frozenset({"cat", "index_copy", "stack"})
+
+# And so does every other op that CUDA's has a kernel for.
+_CUDA_LOW_PRECISION = frozenset({
+    "_convolution", "_cudnn_rnn", "_scaled_dot_product_flash_attention", "_thnn_fused_gru_cell",
+    "_thnn_fused_lstm_cell", "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "chain_matmul",
+    "conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d", "convolution", "cudnn_convolution", "cudnn_convolution_transpose", "einsum",
+    "gru_cell", "linalg_multi_dot", "linalg_vecdot", "linear", "lstm_cell", "matmul", "mm", "mv",
+    "prelu", "rnn_relu_cell", "rnn_tanh_cell", "scaled_dot_product_attention",
+})  # fmt: skip
+_CUDA_WIDEST_OPERAND = frozenset({
+    "addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "grid_sampler", "index_put",
+    "scatter_add", "tensordot", "vdot",
+})  # fmt: skip
+# These run in float32 too, unless the call names a dtype.
+_CUDA_TAKES_DTYPE = frozenset({
+    "cumprod", "cumsum", "linalg_matrix_norm", "linalg_vector_norm", "log_softmax", "prod",
+    "softmax", "sum",
+})  # fmt: skip
 
 
 def _is_eligible(value: Any) -> bool:
@@ -64,16 +85,36 @@ def _casting_kernel(name: str, choose: Callable[[Any], torch.dtype]) -> Kernel:
     return kernel
 
 
+def _float32_unless_named(name: str) -> Kernel:
+    operator = operator_for(dispatch.op_named(name))
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        named = operator.named(operator.flatten(args, kwargs))
+        with autocast.no_autocast():
+            if named["dtype"] is None and _is_eligible(args[0]):
+                named["dtype"] = torch.float32
+            args, kwargs = operator.split(list(named.values()))  # type: ignore[assignment]
+            return operator.op(*args, **kwargs)
+
+    return kernel
+
+
 @functools.cache
 def _register_kernels() -> None:
     """Waits for the first autocast block, so that other programs do not pay for it."""
+    topology.claim(torch.device("lazy"))  # The lists are the hardware's, so this fixes it.
+    key, low, widest = "AutocastCPU", _LOW_PRECISION, _WIDEST_OPERAND
+    if hardware.on_gpu:
+        key, low, widest = "AutocastCUDA", _CUDA_LOW_PRECISION, _CUDA_WIDEST_OPERAND
     dispatch.register_fallback(autocast.KEY, torch.library.fallthrough_kernel)
-    for name in dispatch.names_with_kernel("AutocastCPU"):
+    for name in dispatch.names_with_kernel(key):
         base = name.removeprefix("aten::").partition(".")[0]
-        if base in _LOW_PRECISION:
+        if base in low:
             kernel = _casting_kernel(name, lambda _: state.dtype)
-        elif base in _WIDEST_OPERAND:
+        elif base in widest:
             kernel = _casting_kernel(name, _widest)
+        elif hardware.on_gpu and base in _CUDA_TAKES_DTYPE:
+            kernel = _float32_unless_named(name)
         else:
             kernel = _casting_kernel(name, lambda _: torch.float32)
         dispatch.register_kernel(name, autocast.KEY, kernel)

@@ -11,10 +11,11 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.backends import hardware
 from torch_lazy.device.kernels import kernel_in
 from torch_lazy.trace.buffer import adopt
 from torch_lazy.trace.capture import hoisted
-from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.layout import Layout
 
 KERNELS: dict[str, Kernel] = {}
 
@@ -42,17 +43,23 @@ KERNELS.update({
 @kernel_in(KERNELS, aten.randperm.generator_out)
 def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -> torch.Tensor:
     with bare_kernels(), no_overrides():
-        draw = partial(torch.randperm, n, generator=generator, dtype=out.dtype, device=HARDWARE)
+        draw = partial(
+            torch.randperm, n, generator=generator, dtype=out.dtype, device=hardware.device
+        )
         device = out.device
         return out.resize_(n).copy_(hoisted(lambda: adopt(draw(), device)))
 
 
 @kernel_in(KERNELS, aten.native_dropout.default)
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The CPU's dropout, with the mask kept as booleans: a quarter of the memory."""
+    """The hardware's dropout, with the mask kept as booleans: a quarter of the memory."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     with bare_kernels(), no_overrides():
-        layout, device = Layout.of(torch.empty_like(x, dtype=torch.bool, device=HARDWARE)), x.device
+        if hardware.on_gpu and p < 1:  # Its fused kernel draws otherwise than `bernoulli_`.
+            like, device = Layout.of(x), x.device
+            mask = hoisted(lambda: adopt(torch.native_dropout(like.empty(), p, True)[1], device))
+            return x * mask * (1 / (1 - p)), mask
+        layout, device = Layout.of(torch.empty_like(x, dtype=torch.bool, device="cpu")), x.device
         mask = hoisted(lambda: adopt(layout.empty().bernoulli_(1 - p), device))
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 
 from torch_lazy.backends import topology
+from torch_lazy.config import config
 from torch_lazy.runtime import closures, executor, journal
 from torch_lazy.runtime.closures import add_step_closure
 from torch_lazy.trace.buffer import bytes_held
@@ -90,20 +91,27 @@ def device(device: _Device) -> contextlib.AbstractContextManager[None]:
 
 
 def get_rng_state(device: _Device = "lazy") -> torch.Tensor:
-    """The state of the CPU's generator, which the lazy device draws from."""
+    """The state of the hardware's generator, which the lazy device draws from."""
     named_device(device)
-    return torch.get_rng_state()
+    gpu = topology.gpu_index()
+    return torch.get_rng_state() if gpu is None else torch.cuda.get_rng_state(gpu)
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = "lazy") -> None:
     named_device(device)
-    torch.set_rng_state(new_state.cpu())
+    if (gpu := topology.gpu_index()) is None:
+        torch.set_rng_state(new_state.cpu())
+    else:
+        torch.cuda.set_rng_state(new_state.cpu(), gpu)
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the CPU's generator, which the lazy device draws from."""
-    torch.default_generator.manual_seed(seed)
-    executor.current_executor().set_seed(torch.initial_seed())
+    """Seed the hardware's generator, which the lazy device draws from."""
+    if config.device_type == "cuda" and topology.gpu_index() is not None:
+        torch.cuda.manual_seed_all(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+    executor.current_executor().set_seed(int(seed) % 2**64)
 
 
 manual_seed_all = manual_seed

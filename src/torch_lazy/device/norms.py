@@ -5,6 +5,7 @@ import math
 import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten, composite_kernel
+from torch_lazy.backends import hardware
 from torch_lazy.device.kernels import kernel_in
 
 KERNELS: dict[str, Kernel] = {}
@@ -22,7 +23,7 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> torch.Tensor:
-    form = _CHANNELS_LAST.get(x.dim())
+    form = None if hardware.on_gpu else _CHANNELS_LAST.get(x.dim())
     if form and not x.is_contiguous() and x.is_contiguous(memory_format=form):
         batch, channels, *space = x.shape
         affine = [each for each in (weight, bias) if each is not None]

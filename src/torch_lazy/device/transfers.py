@@ -7,7 +7,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.dispatch import Kernel, Op, aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.backends import topology
+from torch_lazy.backends import hardware, topology
 from torch_lazy.device.kernels import kernel_in, recorder_for
 from torch_lazy.runtime.fallback import hardware_view
 from torch_lazy.trace.buffer import adopt, is_lazy
@@ -34,14 +34,17 @@ def _to_copy(
         if options.get("layout") is torch.strided:
             del options["layout"]
         return _record_to_copy(source, **options)
+    options["non_blocking"] = non_blocking
     with lock, bare_kernels(), no_overrides():
         if is_lazy(source):
             source = Layout.of(source).empty() if target.type == "meta" else hardware_view(source)
         if target.type != "lazy":
             with metrics.timed("TransferFromDeviceTime"):
                 return aten._to_copy.default(source, device=target, **options)
+        topology.claim(target)  # The first claim decides where the hardware is.
         with metrics.timed("TransferToDeviceTime"):
-            uploaded = adopt(aten._to_copy.default(source, device=HARDWARE, **options), target)
+            data = aten._to_copy.default(source, device=hardware.device, **options)
+            uploaded = adopt(data, target)
         tapes[target.index].note_upload(uploaded.nbytes)
         return uploaded
 
@@ -50,11 +53,13 @@ def _to_copy(
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not is_lazy(target):
         with lock, bare_kernels(), no_overrides():
-            return target.copy_(hardware_view(source))
+            return target.copy_(hardware_view(source), non_blocking)
     if not isinstance(source, torch.Tensor):
         source = torch.tensor(source, dtype=target.dtype, device=HARDWARE)
     device = target.device
-    _record_copy(target, source if source.device == device else _to_copy(source, device=device))
+    if source.device != device:
+        source = _to_copy(source, device=device, non_blocking=non_blocking)
+    _record_copy(target, source)
     return target
 
 
@@ -67,7 +72,8 @@ def _item(tensor: torch.Tensor) -> Any:
 @kernel_in(KERNELS, aten._has_compatible_shallow_copy_type.default)
 def _can_swap_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Lets `Module.to` assign `.data`, which keeps each parameter's identity."""
-    return all(x.layout is torch.strided and (x.is_cpu or is_lazy(x)) for x in (tensor, other))
+    pair = tensor, other
+    return all(x.layout is torch.strided and (x.is_cpu or x.is_cuda or is_lazy(x)) for x in pair)
 
 
 def _spelled_out(value: Any) -> Any:

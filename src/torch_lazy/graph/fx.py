@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_lazy.graph.node import Results, Value, map_values
+from torch_lazy.graph.node import Node, Results, Value, map_values
 
 if TYPE_CHECKING:
     from torch_lazy.graph.ir import Graph
@@ -31,10 +31,19 @@ def to_fx(graph: Graph) -> torch.fx.GraphModule:
     for node in graph.nodes:
         # FX's passes expect an op's list arguments as lists.
         args = tuple(_listed(look_up(argument)) for argument in node.args)
-        kwargs = {name: _listed(look_up(argument)) for name, argument in node.kwargs.items()}
+        kwargs = {
+            name: _listed(look_up(argument)) for name, argument in placed_keywords(node, graph)
+        }
         define(node.results, fx.call_function(node.op, args, kwargs))
     fx.output(look_up(graph.outputs))
     return torch.fx.GraphModule(torch.nn.Module(), fx)
+
+
+def placed_keywords(node: Node, graph: Graph) -> list[tuple[str, Any]]:
+    """A node's keyword arguments for PyTorch. In a graph, `device` is always the CPU."""
+    if graph.device.type == "cuda" and "device" in node.kwargs:
+        return [*{**node.kwargs, "device": torch.device(*graph.device)}.items()]
+    return [*node.kwargs.items()]
 
 
 def _listed(argument: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_lazy import metrics
+from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.graph import Graph
 from torch_lazy.interrupts import HeldInterrupt
@@ -163,6 +164,7 @@ def cut(tape: Tape, cause: str, site: str | None = None) -> None:
 
 def wait_for(chosen: Sequence[Tape]) -> None:
     """Wait for the graphs that have been cut on these tapes, and raise if one failed."""
+    hardware.synchronize()
     with lock:
         for tape in chosen:
             if residents := list(tape.in_flight):

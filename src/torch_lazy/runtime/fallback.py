@@ -9,6 +9,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_window, storage_identity
+from torch_lazy.backends import hardware
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import executor, journal
 from torch_lazy.runtime.residence import bring_home
@@ -39,7 +40,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         if isinstance(value, (list, tuple)):
             return [lower(item) for item in value]
         if isinstance(value, torch.device) and value.type == "lazy":
-            return HARDWARE
+            return hardware.device
         if not is_lazy(value):
             return value
         # Pending readers go first, since the op may write.

@@ -10,7 +10,7 @@ import torch
 
 from torch_lazy import metrics
 from torch_lazy._torch.tensors import new_storage, new_tensor, resized_storage, set_lazy_bits
-from torch_lazy.backends import topology
+from torch_lazy.backends import hardware, topology
 from torch_lazy.backends.base import Backend
 from torch_lazy.trace.layout import Layout
 
@@ -133,6 +133,8 @@ def adopt(data: torch.Tensor, device: torch.device) -> torch.Tensor:
             "the CPU, or convert them with to_dense(), to_padded_tensor() or dequantize()"
         )
     device = topology.claim(device)
+    if hardware.on_gpu and data.is_cpu:
+        data = hardware.send(data)
     layout, offset, nbytes = (
         Layout.of(data),
         int(data.storage_offset()),

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 
 from torch_lazy._torch.tensors import set_lazy_bits
+from torch_lazy.backends import hardware
 
 HARDWARE = torch.device("cpu")
 
@@ -111,7 +112,9 @@ class Layout:
 
     def empty(self) -> torch.Tensor:
         """An uninitialised hardware tensor with these sizes and strides."""
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=HARDWARE)
+        return torch.empty_strided(
+            self.shape, self.stride, dtype=self.dtype, device=hardware.device
+        )
 
     def window(self, data: torch.Tensor, offset: int) -> torch.Tensor:
         """A hardware tensor that reads the storage of `data` in this layout."""

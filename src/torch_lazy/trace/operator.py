@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +70,11 @@ class Operator:
             return self._call(*arguments)
         args, kwargs = self.split(arguments)
         return self._call(*args, **kwargs)
+
+    def wrap_kernel(self, wrapper: Callable[..., Any]) -> None:
+        """From now on, `call` gives `wrapper` this operator, the kernel, and the arguments."""
+        kernel = dispatch.direct_call(self.op)
+        self._call = functools.partial(wrapper, self, kernel)
 
     def operands(self, arguments: Sequence[Any]) -> Iterator[tuple[Parameter, Any]]:
         """Each tensor and run-time scalar among the arguments, with tensor lists spread out."""

@@ -15,6 +15,7 @@ import torch
 
 from torch_lazy._torch.modes import bare_kernels, fake_tensors, no_overrides
 from torch_lazy._torch.tensors import set_lazy_bits, storage_identity
+from torch_lazy.backends import hardware
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.layout import HARDWARE, Layout
 from torch_lazy.trace.operator import Kind, Operator
@@ -94,7 +95,7 @@ def _run(
 
 
 def _filled(layout: Layout, fill: int) -> torch.Tensor:
-    data = torch.full((layout.extent,), fill, dtype=layout.dtype, device=HARDWARE)
+    data = torch.full((layout.extent,), fill, dtype=layout.dtype, device=hardware.device)
     return data.as_strided(layout.shape, layout.stride)
 
 

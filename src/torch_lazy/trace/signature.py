@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from torch_lazy import metrics
+from torch_lazy.backends import hardware
 from torch_lazy.trace import op_tables
-from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.operator import Kind, Operator
 
 
@@ -96,7 +97,9 @@ class Signature:
                 self.places.append((position, count))
                 count += 1
                 argument = None
-            self.arguments.append(HARDWARE if isinstance(argument, torch.device) else argument)
+            self.arguments.append(
+                hardware.device if isinstance(argument, torch.device) else argument
+            )
 
     def bind(self, operands: list[Any]) -> list[Any]:
         """The op's arguments, given something to stand for each operand."""

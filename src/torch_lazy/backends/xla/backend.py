@@ -18,6 +18,7 @@ from torch.utils.dlpack import from_dlpack
 from torch_lazy import metrics
 from torch_lazy._torch.decompositions import functional_decompositions
 from torch_lazy._torch.dispatch import Op, overloads_of, schema_of
+from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.xla.dtypes import TO_JAX, TO_TORCH
 from torch_lazy.backends.xla.executable import XlaExecutable, to_stablehlo
@@ -43,8 +44,8 @@ class XlaBackend(Backend):
         """Asking starts JAX's threads, after which it cannot be configured or forked."""
         found: dict[Device, Any] = {}
         for each in dict.fromkeys([*jax.local_devices(), *_host_devices()]):
-            ordinal = sum(known.type == each.platform for known in found)
-            found[Device(each.platform, ordinal)] = each
+            kind = "cuda" if each.platform == "gpu" else each.platform
+            found[Device(kind, sum(known.type == kind for known in found))] = each
         return found
 
     def compile(self, graph: Graph) -> Executable:
@@ -106,7 +107,8 @@ class XlaBackend(Backend):
     def default_device(self) -> Device:
         chosen = jax.default_device.value
         matches = (ours for ours, its in self._devices.items() if chosen in (its, its.platform))
-        return next(matches, self.devices()[0])
+        gpus = [each for each in self._devices if each.type == "cuda"]
+        return next(matches, gpus[hardware.local_rank() % len(gpus)] if gpus else self.devices()[0])
 
     def serialize(self, executable: Executable) -> bytes | None:
         assert isinstance(executable, XlaExecutable)

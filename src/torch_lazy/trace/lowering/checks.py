@@ -126,7 +126,8 @@ def _advanced_index(c: Checks, a: Arguments) -> bool:
         dim += 1
     a["indices"] = indices
     # How many elements a mask selects must suit the values and the other indices.
-    return masked and (math.prod(a["values"].shape) > 1 or sum(map(bool, indices)) > 1)
+    several = sum(each is not None for each in indices) > 1
+    return masked and (several or ("values" in a and math.prod(a["values"].shape) > 1))
 
 
 @rule_for(

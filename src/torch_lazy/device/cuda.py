@@ -1,0 +1,94 @@
+"""What the device needs once its hardware is a GPU. On the CPU, none of this runs."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_lazy._torch import dispatch, patches
+from torch_lazy._torch.attention import EFFICIENT_ATTENTION
+from torch_lazy._torch.dispatch import Kernel, Op
+from torch_lazy.backends import hardware
+from torch_lazy.device import kernels, module
+from torch_lazy.runtime.fallback import run_now
+from torch_lazy.trace import op_tables
+from torch_lazy.trace.lowering import checks
+from torch_lazy.trace.operator import Operator, operator_for
+from torch_lazy.trace.recorder import recording_kernel
+
+# An op with a kernel for one of these is on the lazy device already, whatever the hardware.
+_SERVED_KEYS = (
+    "CPU",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeImplicitAutograd",
+)
+# CUDA's kernels for these raise on the host, or do not fail at all.
+_NEVER_ASSERT = op_tables.INTEGER_DIVISIONS | {"masked_fill", "_linalg_check_errors"}
+
+
+def install() -> None:
+    hardware.before_gpu_use.append(_prepare)
+
+
+def _prepare() -> None:
+    patches.declare_own_generator(module)
+    served = kernels.hand_written.union(*map(dispatch.names_with_kernel, _SERVED_KEYS))
+    for name in dispatch.names_with_kernel("CUDA") - served:
+        dispatch.register_kernel(name, "Lazy", recording_kernel(name, run_now))
+        kernels.generated.add(name)
+    for family in checks.RULES.keys() - _NEVER_ASSERT:
+        for op in (*dispatch.overloads_of(family), *dispatch.overloads_of(f"{family}_")):
+            operator_for(op).wrap_kernel(_checked_first)
+    for op in EFFICIENT_ATTENTION:
+        operator_for(op).wrap_kernel(_without_dropout)
+
+
+class _AtOnce:
+    """Takes the graph builder's place, so that the checks of compiled code run on tensors."""
+
+    def call(self, op: Op, *args: Any) -> Any:
+        return op(*args)
+
+    def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return tensor.to(dtype)
+
+    def expand(self, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        return tensor.expand(shape)
+
+    def full(self, shape: Sequence[int], fill: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.full(shape, fill, dtype=dtype, device=hardware.device)
+
+
+def _checked_first(operator: Operator, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """On a bad index CUDA's kernel would assert, and every tensor on the GPU would be lost."""
+    if not _passes_checks(operator, operator.named(operator.flatten(args, kwargs))):
+        # The CPU's kernel raises, and says which value is wrong.
+        kernel(*_on_cpu(args), **{name: _on_cpu(value) for name, value in kwargs.items()})
+    return kernel(*args, **kwargs)
+
+
+def _passes_checks(operator: Operator, arguments: dict[str, Any]) -> bool:
+    required = checks.Checks(_AtOnce())  # type: ignore[arg-type]
+    # A rule expects a valid call on real data. Any other is left to the CPU's kernel.
+    with contextlib.suppress(IndexError, KeyError, RuntimeError):
+        checks.RULES[operator.family](required, arguments)
+        return required.ok is None or bool(required.ok)
+    return False
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_on_cpu(item) for item in value]
+    return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def _without_dropout(operator: Operator, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    if operator.named(operator.flatten(args, kwargs))["dropout_p"]:
+        raise NotImplementedError(
+            f"aten::{operator.name} takes no dropout on the lazy device; "
+            f"call torch.nn.functional.scaled_dot_product_attention instead"
+        )
+    # It returns its unused seed and offset on the CPU.
+    return tuple(x if x is None else x.to(hardware.device) for x in kernel(*args, **kwargs))

@@ -1,0 +1,245 @@
+"""A pytest plug-in that gives a CPU-only build of PyTorch two "cuda" devices.
+
+Their tensors are plain ones on the CUDA dispatch key, and their kernels are the CPU's. Like real
+ones they refuse to mix with other devices, draw from a generator of their own, and remember a bad
+index. So they show where data is and which op is called, but nothing about CUDA's own kernels.
+"""
+
+import contextlib
+import ctypes
+import functools
+import re
+import types
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+aten = torch.ops.aten
+_C = torch._C
+_library = torch.library.Library("aten", "IMPL")
+
+state = types.SimpleNamespace(current=None, asserts=[], waits=0, capture=None, replays=0)
+generator = torch.Generator()
+
+_MIXES_DEVICES = re.compile(r"aten::(copy_?|_to_copy|_?(unsafe_)?index(_put.*)?|_ctc_loss.*)(\.|$)")
+_METADATA = re.compile(r"aten::(set_|is_set_to|_unsafe_view|unsafe_split|is_pinned|resize_as_)")
+
+
+def _names(key):
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name for name in names if name.startswith("aten::")}
+
+
+def _op(name):
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def _cpu_kernel(op):
+    return functools.partial(op._handle.redispatch_boxed, _C.DispatchKeySet(_C.DispatchKey.CPU))
+
+
+_set = _cpu_kernel(aten.set_.source_Storage_storage_offset)
+
+
+class _Seed(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *call, **keywords):
+        return NotImplemented
+
+
+def _point(tensor, host):
+    memory = host.untyped_storage()
+    storage = tensor.untyped_storage()
+    if getattr(storage, "host", None) is not memory or storage.nbytes() != memory.nbytes():
+        address, nbytes = memory.data_ptr(), memory.nbytes()
+        storage = _C._construct_storage_from_data_pointer(address, tensor.device, nbytes)
+        storage.host = memory
+    _set(tensor, storage, host.storage_offset(), host.shape, host.stride())
+    return tensor
+
+
+def _on_gpu(host, device):
+    seed = torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=host.dtype, device=device)
+    return _point(_cpu_kernel(aten.view.default)(seed, (0,)).data, host)
+
+
+def _on_host(x):
+    if isinstance(x, torch.device) and x.type == "cuda":
+        return torch.device("cpu")
+    if not isinstance(x, torch.Tensor) or not x.is_cuda:
+        return x
+    host = torch.empty(0, dtype=x.dtype, device="cpu")
+    host.set_(x.untyped_storage().host, x.storage_offset(), x.shape, x.stride())
+    _C._set_conj(host, x.is_conj())
+    _C._set_neg(host, x.is_neg())
+    return host
+
+
+@contextlib.contextmanager
+def _own_generator():
+    cpu_state = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(cpu_state)
+
+
+def _run(name, function, *args, **kwargs):
+    op = _op(name)
+    function = function or op
+    given = tree_leaves((args, kwargs))
+    tensors = [x for x in given if isinstance(x, torch.Tensor)]
+    places = {x.device for x in tensors if x.is_cuda or x.dim()}
+    if len(places) > 1 and not _MIXES_DEVICES.match(name):
+        raise RuntimeError(f"Expected all tensors to be on the same device: {name} got {places}")
+    device = kwargs.get("device") or next(x.device for x in tensors if x.is_cuda)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", state.current or 0)
+    host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
+    pairs = list(zip(given, tree_leaves((host_args, host_kwargs)), strict=True))
+    call = functools.partial(function, *host_args, **host_kwargs)
+    draws = torch.Tag.nondeterministic_seeded in op.tags
+    try:
+        with _own_generator() if draws else contextlib.nullcontext():
+            returned = call() if state.capture is None else state.capture.add(op, call, pairs)
+    except (IndexError, RuntimeError) as error:
+        if re.search("ind(ex|ices).* out of|Target .* out of", str(error)):
+            state.asserts.append(name)
+        raise
+    for tensor, host in pairs if op._schema.is_mutable else ():
+        if isinstance(tensor, torch.Tensor) and tensor is not host:
+            _point(tensor, host)
+
+    def result(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        for tensor, host in pairs:
+            if x is host:
+                return tensor
+        return _on_gpu(x, device) if device.type == "cuda" else x
+
+    results = tree_map(result, returned)
+    if function is _attention:  # As in CUDA's, the seed and the offset are on the CPU.
+        return *results[:2], *returned[2:]
+    return results
+
+
+def _attention(query, key, value, bias, with_log_sum, dropout_p=0.0, is_causal=False, scale=None):
+    assert bias is None or all(each % 8 == 0 for each in bias.stride()[:-1]), "a misaligned mask"
+    assert query.shape[1] == key.shape[1] and not dropout_p
+    output, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale
+    )
+    length = query.shape[2]
+    padded = aten.constant_pad_nd(log_sum, [0, -length % 32 if with_log_sum else -length])
+    seeds = torch.zeros((), dtype=torch.int64), torch.zeros((), dtype=torch.int64)
+    return _heads_inside(output), padded.contiguous(), *seeds
+
+
+def _attention_backward(grad, query, key, value, bias, output, log_sum, *rest, scale=None):
+    is_causal = rest[4] if len(rest) > 4 else False
+    saved = output, log_sum[..., : query.shape[2]], 0.0, is_causal
+    grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, query, key, value, *saved, attn_mask=bias, scale=scale
+    )
+    return *map(_heads_inside, grads), None
+
+
+def _heads_inside(x):
+    return torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype).copy_(x)
+
+
+class _Graph:
+    """Like a CUDA graph, it runs nothing while it captures, and replays on the same memory."""
+
+    def __init__(self):
+        self._calls = []
+
+    def add(self, op, call, pairs):
+        if op is aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        before = [(x, x.untyped_storage().clone()) for _, x in pairs if isinstance(x, torch.Tensor)]
+        returned = call()
+        for tensor, contents in before:
+            tensor.untyped_storage().copy_(contents)
+        self._calls.append((call, returned))
+        return returned
+
+    def replay(self):
+        state.replays += 1
+        for call, returned in self._calls:
+            for old, new in zip(tree_leaves(returned), tree_leaves(call()), strict=True):
+                if old is not new:
+                    old.copy_(new)
+
+    def pool(self):
+        return (0, 1)
+
+
+@contextlib.contextmanager
+def _capture(graph, **options):
+    state.capture = graph
+    try:
+        yield
+    finally:
+        state.capture = None
+
+
+def _register_kernels():
+    cpu = _names("CPU")
+    composite = _names("CompositeExplicitAutograd") | _names(
+        "CompositeExplicitAutogradNonFunctional"
+    )
+    own = {
+        "aten::_scaled_dot_product_efficient_attention": _attention,
+        "aten::_scaled_dot_product_efficient_attention_backward": _attention_backward,
+    }
+    for name in (cpu | composite | own.keys()) - _names("CUDA"):
+        schema = _C._get_schema(*name.partition(".")[::2])
+        alias = schema.arguments[0].alias_info if schema.arguments else None
+        is_view = alias is not None and not alias.is_write
+        moves_window = re.match(r"aten::(as_strided|detach|squeeze|t|transpose|unsqueeze)_\b", name)
+        if not (is_view or moves_window or _METADATA.match(name)):
+            kernel = functools.partial(_run, name, own.get(name))
+        elif name in cpu:
+            kernel = _cpu_kernel(_op(name))
+        else:
+            continue
+        _library.m.impl(name, _C.DispatchKey.CUDA, kernel, False)
+
+
+def _borrow_device_guard():
+    """C++ enters a tensor's device round many calls. The CPU's guard does nothing, as ours must."""
+    c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
+    guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    guards[1] = guards[0]
+
+
+def _wait(device=None):
+    state.waits += 1
+
+
+assert not torch.backends.cuda.is_built(), "this would replace the real kernels"
+_borrow_device_guard()
+_register_kernels()
+vars(torch.cuda).update(
+    _lazy_init=lambda: None,
+    device_count=lambda: 2,
+    is_initialized=lambda: state.current is not None,
+    current_device=lambda: state.current or 0,
+    set_device=lambda index: setattr(state, "current", index),
+    synchronize=_wait,
+    manual_seed_all=generator.manual_seed,
+    get_rng_state=lambda device=None: generator.get_state(),
+    set_rng_state=lambda new, device=None: generator.set_state(new),
+    CUDAGraph=_Graph,
+    graph=_capture,
+)
+torch.backends.cuda.can_use_efficient_attention = lambda call: (
+    call.key.shape[1] == call.query.shape[1]
+)
+torch.Tensor.pin_memory = torch.Tensor.clone

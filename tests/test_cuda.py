@@ -1,0 +1,73 @@
+"""`device_type="cuda"`. The hardware is fixed for a process, so each test starts its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import run_script
+
+TESTS = Path(__file__).parent
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
+simulated = pytest.mark.skipif(
+    torch.backends.cuda.is_built(), reason="the simulated GPU needs a build without CUDA"
+)
+
+
+def run_cases(*options, **environment):
+    command = [sys.executable, "-m", "pytest", "-q", TESTS / "cuda_cases.py", *options]
+    paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    environment |= {"TORCH_LAZY_DEVICE_TYPE": "cuda", "PYTHONPATH": paths}
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+
+
+@needs_gpu
+def test_on_a_gpu():
+    run_cases()
+
+
+@simulated
+def test_on_a_simulated_gpu_of_the_second_rank():
+    run_cases("-p", "simulated_gpu", LOCAL_RANK="1")
+
+
+def test_asking_for_a_gpu_where_there_is_none():
+    run_script(
+        """
+        import pytest, torch, torch_lazy
+
+        reason = "'cuda' is not a valid device_type.*(built without CUDA|finds no GPU)"
+        with pytest.raises(ValueError, match=reason):
+            torch.ones(1).to("lazy")
+        with pytest.raises(ValueError, match=reason):
+            torch_lazy.config.device_type = "cuda"
+        torch_lazy.config.device_type = "cpu"
+        assert torch.ones(1).to("lazy").item() == 1
+        """,
+        TORCH_LAZY_DEVICE_TYPE="cuda",
+        CUDA_VISIBLE_DEVICES="",
+    )
+
+
+@simulated
+def test_the_gpu_that_the_script_chose_comes_before_its_rank(monkeypatch):
+    monkeypatch.chdir(TESTS)
+    run_script(
+        """
+        import simulated_gpu, torch, torch_lazy
+
+        torch_lazy.config.backend = "torchscript"
+        assert torch.lazy.current_device() == 0 and not torch.cuda.is_initialized()
+        torch_lazy.config.device_type = "cuda"
+        assert torch.lazy.current_device() == 1 and not torch.cuda.is_initialized()
+        torch.cuda.set_device(0)
+        assert (torch.ones(1).to("lazy:0") + 1).to("cuda:0").item() == 2
+        torch.cuda.set_device(1)
+        assert (torch.lazy.current_device(), torch.lazy.device_count()) == (0, 1)
+        """,
+        LOCAL_RANK="1",
+    )
