@@ -21,9 +21,10 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# This and bench take DEVICE_TYPE=cuda.
 # As in: make conformance BACKEND=inductor ARGS="--cases 8 --results build/inductor.jsonl"
 conformance: .venv/has-testing
-	$(BIN)/python -m torch_lazy.testing --backend $(BACKEND) $(ARGS)
+	$(BIN)/python -m torch_lazy.testing --backend $(BACKEND) --device-type $(DEVICE_TYPE) $(ARGS)
 
 # To compare with PyTorch/XLA, name its environment: make bench ARGS="--torch-xla ENV/bin/python"
 bench: .venv/has-dev

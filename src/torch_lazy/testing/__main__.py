@@ -1,26 +1,20 @@
-"""Compare a backend with CPU eager on PyTorch's own operator, module and optimizer samples."""
+"""Compare a backend with eager on PyTorch's own operator, module and optimizer samples."""
 
 import argparse
 import dataclasses
-import fnmatch
-import pkgutil
-import random
 import sys
 import tempfile
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from torch_lazy.backends.registry import register_backend
-from torch_lazy.config import config
+from torch_lazy.config import chosen_settings, config
 from torch_lazy.testing import report, workers
-from torch_lazy.testing.check import check
+from torch_lazy.testing.job import Job
 from torch_lazy.testing.results import Result, ResultsFile
-from torch_lazy.testing.selection import DTYPES, Selection, some
-from torch_lazy.trace import shapes
+from torch_lazy.testing.selection import DTYPES, Selection
 
 if TYPE_CHECKING:
     from torch_lazy.testing.suites import Subject
@@ -38,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m torch_lazy.testing", description=__doc__)
     add = parser.add_argument
     add("--backend", default=config.backend, help="a backend's name, or module:factory")
+    chosen_type = config.device_type if "device_type" in chosen_settings else None
+    add("--device-type", default=chosen_type, help="such as cuda; by default, the backend's own")
     add("--suites", nargs="+", choices=_SUITES, default=_SUITES)
     add("--only", nargs="+", metavar="NAME", help="such as add, 'linalg.*', nn.GRU or optim.SGD")
     add("--dtypes", nargs="+", choices=(*DTYPES, "float16", "int32", "uint8"), default=DTYPES)
@@ -54,65 +50,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _configure(options: argparse.Namespace, cache_dir: Path) -> None:
-    """Only workers call this: a backend may start threads, which a fork would lose."""
-    if ":" in options.backend and config.backend != options.backend:
-        register_backend(options.backend, pkgutil.resolve_name(options.backend))
-    config.backend = options.backend
-    config.compile = "blocking"
-    # An executable stored by an earlier run would hide what the backend does now.
-    config.cache_dir = cache_dir
-    if options.meta_shapes:
-        shapes.REAL_KERNEL_LIMIT = -1
-
-
-def _require_backend(options: argparse.Namespace, cache_dir: Path) -> None:
-    def attempt(index: int) -> Result:
-        try:
-            _configure(options, cache_dir)
-        except Exception as error:
-            return Result("", "", failures=[str(error)])
-        return Result("", "")
-
-    for _, outcome in workers.run_all(attempt, [0], 1, options.timeout):
+def _require_backend(job: Job) -> None:
+    for _, outcome in _run_all(job.try_backend, [0], job.options):
         for problem in [outcome] if isinstance(outcome, str) else outcome.failures:
-            raise ValueError(f"cannot load the backend {options.backend!r}: {problem}")
+            raise ValueError(f"cannot load the backend {job.options.backend!r}: {problem}")
 
 
-def _chosen_subjects(options: argparse.Namespace) -> list["Subject"]:
-    try:
-        from torch_lazy.testing.suites import subjects
-    except ModuleNotFoundError as error:
-        raise ValueError(
-            f"PyTorch's test suites need {error.name}; pip install 'torch-lazy[testing]'"
-        ) from None
-
-    found = [each for each in subjects() if each.suite in options.suites]
-    if options.only:
-        names = [each.name for each in found]
-        for pattern in options.only:
-            if not fnmatch.filter(names, pattern):
-                raise ValueError(f"nothing in {', '.join(options.suites)} is named {pattern!r}")
-        found = [x for x in found if any(fnmatch.fnmatch(x.name, each) for each in options.only)]
-    kept = {
-        name
-        for suite in options.suites
-        for name in some(
-            random.Random(options.seed), [x.name for x in found if x.suite == suite], options.slice
-        )
-    }
-    return [each for each in found if each.name in kept]
-
-
-def _check_subject(subject: "Subject", selection: Selection, is_listed: bool) -> Result:
-    result = Result(subject.suite, subject.name)
-    with warnings.catch_warnings(action="ignore"):
-        check(result, subject.cases(selection))
-        if is_listed and not result.failures:
-            # The limits may have left out the cases that differ.
-            everything = subject.cases(Selection(seed=selection.seed))
-            check(result, everything, until_failure=True)
-    return result
+def _run_all(
+    work: Callable[[int], Result], indices: Sequence[int], options: argparse.Namespace
+) -> Iterator[tuple[int, Result | str]]:
+    # Loading PyTorch's databases starts CUDA, which a forked process then cannot use.
+    start = "spawn" if options.device_type == "cuda" else "fork"
+    return workers.run_all(work, indices, options.jobs, options.timeout, start)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -127,15 +76,17 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace, cache_dir
     selection = Selection(options.dtypes, options.samples, options.cases, options.seed)
     settings = {
         "backend": options.backend,
+        "device_type": options.device_type,
         "torch": torch.__version__,
         "meta_shapes": options.meta_shapes,
         **dataclasses.asdict(selection),
     }
     tables = ["all", options.backend, *(["meta-shapes"] if options.meta_shapes else [])]
+    job = Job(options, selection, cache_dir)
     try:
-        _require_backend(options, cache_dir)
-        exceptions = report.exceptions_for(tables, options.exceptions)
-        subjects = _chosen_subjects(options)
+        _require_backend(job)
+        job.exceptions = exceptions = report.exceptions_for(tables, options.exceptions)
+        subjects = job.subjects
         file = ResultsFile(options.results, settings)
     except (ValueError, OSError) as error:
         parser.error(str(error))
@@ -144,12 +95,8 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace, cache_dir
         done = file.results.get(subject.name)
         return done is None or (options.retry and bool(done.failures))
 
-    def work(index: int) -> Result:
-        _configure(options, cache_dir)
-        return _check_subject(subjects[index], selection, subjects[index].name in exceptions)
-
     due = [i for i, subject in enumerate(subjects) if is_due(subject)]
-    outcomes = workers.run_all(work, due, options.jobs, options.timeout)
+    outcomes = _run_all(job.check_subject, due, options)
     for count, (index, outcome) in enumerate(outcomes, 1):
         subject = subjects[index]
         if isinstance(outcome, str):

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_lazy.backends import hardware
+
 CPU = torch.device("cpu")
 
 
@@ -25,10 +27,15 @@ class Case:
     error: str | None = None
     """For an error sample, a pattern in the message."""
 
+    def run_in_eager(self, inputs: Any = None) -> Any:
+        return self.run(hardware.device, inputs)
+
     def run(self, device: torch.device, inputs: Any = None) -> Any:
         """The program's results, and its inputs afterwards."""
         placed = place(self.inputs if inputs is None else inputs, device)
         torch.default_generator.manual_seed(0)
+        if hardware.on_gpu:
+            torch.cuda.manual_seed_all(0)
         return {"result": self.program(placed, device), "input": placed}
 
 

@@ -13,7 +13,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy.config import config
 from torch_lazy.device.module import mark_step
-from torch_lazy.testing.case import CPU, Case
+from torch_lazy.testing.case import Case
 from torch_lazy.testing.compare import difference
 from torch_lazy.testing.results import Result
 
@@ -31,10 +31,10 @@ def check(result: Result, cases: list[Case], *, until_failure: bool = False) -> 
         sound, refused = [], []
         for case in batch:
             try:
-                sound.append((case, case.run(CPU)))
+                sound.append((case, case.run_in_eager()))
             except Exception as error:
                 refused.append((case, error))
-        # An error sample that the CPU accepts has nothing to show.
+        # An error sample that eager accepts has nothing to show.
         _check_sound(result, [(case, wanted) for case, wanted in sound if case.error is None])
         for case, expected in refused:
             result.cases += 1

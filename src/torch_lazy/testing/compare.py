@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_lazy.testing.case import CPU, Case, leaves, map_leaves
+from torch_lazy.backends import hardware
+from torch_lazy.testing.case import Case, leaves, map_leaves
 
 _WIDER = {
     torch.float16: torch.float64,
@@ -47,7 +48,7 @@ def difference(case: Case, actual: Any, expected: Any) -> str | None:
 def _layout_difference(case: Case, got: Any, wanted: torch.Tensor) -> str | None:
     if not isinstance(got, torch.Tensor):
         return f"is {got!r}, but eager gives a tensor"
-    if case.on_device and wanted.is_cpu and got.device.type != "lazy":
+    if case.on_device and wanted.device == hardware.device and got.device.type != "lazy":
         return f"is on {got.device}"
     for name in ("dtype", "shape", "layout", "requires_grad"):
         if getattr(got, name) != getattr(wanted, name):
@@ -96,7 +97,7 @@ def _in_float64(case: Case) -> dict[str, Any]:
         return _WIDER.get(leaf, leaf) if isinstance(leaf, torch.dtype) else leaf
 
     with contextlib.suppress(Exception):
-        return leaves(case.run(CPU, map_leaves(widen, case.inputs)))
+        return leaves(case.run_in_eager(map_leaves(widen, case.inputs)))
     return {}
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from torch_lazy._torch.suites import module_db, noncontiguous_like, op_db, optim_db
+from torch_lazy.backends import hardware
 from torch_lazy.testing.case import CPU, Case, fixed_like, gradients, map_leaves, place, tensors_in
 from torch_lazy.testing.selection import Candidate, Selection
 
@@ -44,7 +45,8 @@ class Subject:
             torch.default_generator.manual_seed(selection.seed)
             groups += self.groups(self.info, dtype)
         torch.default_generator.manual_seed(selection.seed)
-        errors = list(map(Candidate.of, self.errors(self.info)))
+        # On a GPU, eager itself would meet some of them with an assert that ends the worker.
+        errors = [] if hardware.on_gpu else list(map(Candidate.of, self.errors(self.info)))
         return selection.choose(self.name, groups) + selection.choose(self.name, [errors])
 
 

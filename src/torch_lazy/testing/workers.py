@@ -1,4 +1,4 @@
-"""Checking subjects in forked processes, so that a crash or a hang costs only one of them."""
+"""Checking subjects in other processes, so that a crash or a hang costs only one of them."""
 
 import collections
 import contextlib
@@ -11,31 +11,32 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
 from torch_lazy.testing.results import Result
 
-# A fork starts with PyTorch's databases loaded, which takes a new process seconds.
-_CONTEXT = multiprocessing.get_context("fork")
 _SECONDS_TO_EXIT = 10
 
 
+def _serve(pipe: Connection, other_end: Connection, work: Callable[[int], Result]) -> None:
+    other_end.close()
+    os.setpgrp()  # So that a compiler that it started can be stopped with it.
+    faulthandler.enable(sys.__stderr__ or sys.stderr)
+    gc.freeze()  # Or every full collection would walk the databases.
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while (index := pipe.recv()) is not None:
+            pipe.send(work(index))
+
+
 class _Worker:
-    def __init__(self, work: Callable[[int], Result]) -> None:
-        self.pipe, theirs = _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=self._serve, args=(theirs, work))
+    def __init__(self, work: Callable[[int], Result], start_method: str) -> None:
+        context: Any = multiprocessing.get_context(start_method)
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, self.pipe, work))
         self.process.start()
         theirs.close()
         self.index = -1
         self.deadline = 0.0
-
-    def _serve(self, pipe: Connection, work: Callable[[int], Result]) -> None:
-        self.pipe.close()
-        os.setpgrp()  # So that a compiler that it started can be stopped with it.
-        faulthandler.enable(sys.__stderr__ or sys.stderr)
-        gc.freeze()  # Or every full collection would walk the databases.
-        with contextlib.suppress(EOFError, BrokenPipeError):
-            while (index := pipe.recv()) is not None:
-                pipe.send(work(index))
 
     def start(self, index: int, timeout: float) -> None:
         self.index, self.deadline = index, time.monotonic() + timeout
@@ -67,15 +68,22 @@ class _Worker:
 
 
 def run_all(
-    work: Callable[[int], Result], indices: Sequence[int], jobs: int, timeout: float
+    work: Callable[[int], Result],
+    indices: Sequence[int],
+    jobs: int,
+    timeout: float,
+    start_method: str,
 ) -> Iterator[tuple[int, Result | str]]:
-    """Each index with `work(index)`, or with how its process died, as they finish."""
+    """Each index with `work(index)`, or with how its process died, as they finish.
+
+    A fork starts with PyTorch's databases loaded, which takes a spawned process seconds.
+    """
     waiting = collections.deque(indices)
     busy: list[_Worker] = []
     try:
         while waiting or busy:
             while waiting and len(busy) < jobs:
-                busy.append(_Worker(work))
+                busy.append(_Worker(work, start_method))
                 busy[-1].start(waiting.popleft(), timeout)
             wait([worker.pipe for worker in busy], timeout=1)
             for worker in list(busy):
