@@ -50,3 +50,25 @@ def every_backend(request):
     """As `backend`, and through Inductor too, which takes seconds for each graph."""
     use(request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def rank_pairs():
+    pairs = []
+    yield pairs
+    for pair in pairs:
+        pair.close()
+
+
+@pytest.fixture
+def ranks(rank_pairs, tmp_path_factory):
+    """Two processes in a gloo group. They serve the next test too, unless this one breaks them."""
+    if not torch.distributed.is_available():
+        pytest.skip("this build of PyTorch has no torch.distributed")
+    from ranks import Ranks
+
+    if rank_pairs and not rank_pairs[0].is_sound:
+        rank_pairs.pop().close()
+    if not rank_pairs:
+        rank_pairs.append(Ranks(tmp_path_factory.mktemp("ranks")))
+    return rank_pairs[0]

@@ -1,6 +1,7 @@
 """Lazy tensors for stock PyTorch: `import torch_lazy`, then `model.to("lazy")`."""
 
 from torch_lazy import device as _device
+from torch_lazy import integrations as _integrations
 from torch_lazy import metrics
 from torch_lazy.backends.base import Backend
 from torch_lazy.backends.registry import get_backend, register_backend
@@ -41,3 +42,4 @@ __all__ = [
 _device.install()
 _checking.install()
 _bridge.install()
+_integrations.install()

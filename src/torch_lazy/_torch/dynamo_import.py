@@ -1,46 +1,10 @@
-"""Acting when Dynamo is imported, without importing it: that takes seconds."""
+"""Patches for `torch.compile` that do not import Dynamo, which takes seconds."""
 
-import sys
-from collections.abc import Callable, Sequence
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._subclasses.meta_utils import MetaConverter
-
-_DYNAMO = "torch._dynamo"
-
-
-class _Watcher(MetaPathFinder):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _DYNAMO else None
-        if spec is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_then_act(module: ModuleType) -> None:
-            execute(module)
-            sys.meta_path = [each for each in sys.meta_path if each is not self]
-            self._action()
-
-        loader.exec_module = execute_then_act
-        return spec
-
-
-def when_dynamo_is_imported(action: Callable[[], None]) -> None:
-    """Call `action` once: now if Dynamo has been imported, or else as soon as it is."""
-    if _DYNAMO in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _Watcher(action))
 
 
 def allow_fake_lazy_tensors() -> None:

@@ -8,15 +8,17 @@ import torch
 
 from torch_lazy.backends import topology
 from torch_lazy.config import config
+from torch_lazy.device.streams import Event, Stream, current_stream, stream
 from torch_lazy.runtime import closures, executor, journal
 from torch_lazy.runtime.closures import add_step_closure
 from torch_lazy.trace.buffer import bytes_held
 from torch_lazy.trace.tape import tape_for, tapes
 
 __all__ = [
-    "add_step_closure", "current_device", "device", "device_count", "get_rng_state", "is_available",
-    "manual_seed", "manual_seed_all", "mark_step", "memory_allocated", "set_device",
-    "set_rng_state", "synchronize", "wait_device_ops",
+    "Event", "Stream", "add_step_closure", "current_device", "current_stream", "device",
+    "device_count", "get_rng_state", "is_available", "is_initialized", "manual_seed",
+    "manual_seed_all", "mark_step", "memory_allocated", "set_device", "set_rng_state", "stream",
+    "synchronize", "wait_device_ops",
 ]  # fmt: skip
 
 _Device: TypeAlias = torch.device | str | int | None
@@ -62,6 +64,11 @@ def memory_allocated(device: _Device = None) -> int:
 
 
 def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    """Always, so that a `DeviceMesh` does not try to choose this rank's device."""
     return True
 
 

@@ -16,7 +16,7 @@ from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import journal, policy
+from torch_lazy.runtime import flights, journal, policy
 from torch_lazy.runtime.cache import Entry, GraphCache
 from torch_lazy.runtime.compiled import Compiled, InputsLost
 from torch_lazy.runtime.healing import drop_poisoned_state
@@ -51,6 +51,8 @@ def cut(tape: Tape, executor: GraphExecutor, cause: str, site: str | None = None
     with lock:
         # It repeats if a signal's handler returns, or one or a finalizer records meanwhile.
         while tape.code:
+            if tape.arrivals:
+                flights.land_inputs(tape)
             site = site or user_line()
             start = time.perf_counter()
             journal.current.seconds["recording"] += start - (tape.started or start)

@@ -13,7 +13,7 @@ from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.graph import Graph
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import cutting, journal
+from torch_lazy.runtime import cutting, flights, journal
 from torch_lazy.runtime.postpone import postponing
 from torch_lazy.runtime.residence import fetch
 from torch_lazy.trace import shells
@@ -166,6 +166,8 @@ def wait_for(chosen: Sequence[Tape]) -> None:
     """Wait for the graphs that have been cut on these tapes, and raise if one failed."""
     hardware.synchronize()
     with lock:
+        if flights.under_way:
+            flights.land_all(lambda flight: flight.awaited)
         for tape in chosen:
             if residents := list(tape.in_flight):
                 tape.in_flight.clear()
@@ -175,13 +177,15 @@ def wait_for(chosen: Sequence[Tape]) -> None:
             cutting.raise_failure(tape)
 
 
-def read(buffer: Buffer) -> torch.Tensor:
-    """The buffer's data on the host, up to date. Hold the lock while calling and while using it."""
+def read(buffer: Buffer, window: flights.Window) -> torch.Tensor:
+    """The buffer's data on the host, with that window up to date. Hold the lock while using it."""
     global reads
     reads += 1
     tape = tapes[buffer.ordinal]
     if buffer.data is None:
         cut(tape, journal.READ)
+    if tape.arrivals:
+        flights.land_buffer(buffer, [window])
     cutting.raise_failure(tape)
     data = buffer.data
     if isinstance(data, Failure):

@@ -24,8 +24,8 @@ from torch_lazy.trace.tape import lock, tapes
 
 def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
     """The lazy tensor's own memory, up to date. It is valid while the tape's lock is held."""
-    data = executor.read(buffer_of(tensor))
-    return Layout.of(tensor).window(data, int(tensor.storage_offset()))
+    layout, offset = window = Layout.of(tensor), int(tensor.storage_offset())
+    return layout.window(executor.read(buffer_of(tensor), window), offset)
 
 
 def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:

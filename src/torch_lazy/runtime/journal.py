@@ -19,9 +19,10 @@ MAX_SPANS = 5000
 MARK_STEP = "mark_step"
 OPTIMIZER = "optimizer.step()"
 SYNCHRONIZE = "synchronize"
+COLLECTIVE = "a collective"
 READ = "a read"
 LONG_TAPE = "the limit on pending ops and uploads"
-PLANNED = frozenset({MARK_STEP, OPTIMIZER, SYNCHRONIZE})
+PLANNED = frozenset({MARK_STEP, OPTIMIZER, SYNCHRONIZE, COLLECTIVE})
 
 logger = logging.getLogger("torch_lazy")
 

@@ -11,7 +11,7 @@ from torch_lazy.backends.registry import current_backend
 from torch_lazy.backends.split import split
 from torch_lazy.graph import Graph
 from torch_lazy.graph.dot import to_dot
-from torch_lazy.runtime import executor, journal
+from torch_lazy.runtime import executor, flights, journal
 from torch_lazy.trace.buffer import Buffer, buffer_of, is_lazy
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.snapshot import Snapshot
@@ -44,6 +44,9 @@ def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
     with lock:
         if tape.done:
             executor.cut(tape, journal.SYNCHRONIZE)
+        flights.land_inputs(tape)
+        for tensor in tensors:
+            flights.land_buffer(buffer_of(tensor))
         tape.release_shells()
         program = Program(tape.code)
         layouts, data = list(program.layouts), dict(tape.values)

@@ -33,9 +33,9 @@ class Tape:
     """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
 
     __slots__ = (
-        "before_release", "branch", "buffers", "code", "device", "done", "in_flight", "kept",
-        "limit", "numbers", "replayed", "root", "shells", "sites", "stale", "started", "step_site",
-        "unraised", "uploaded", "values",
+        "arrivals", "before_release", "branch", "buffers", "code", "device", "done", "in_flight",
+        "kept", "limit", "numbers", "replayed", "root", "shells", "sites", "stale", "started",
+        "step_site", "unraised", "uploaded", "values",
     )  # fmt: skip
 
     when_full: ClassVar[Callable[["Tape"], None]]
@@ -51,6 +51,8 @@ class Tape:
         """Results in a backend that nobody has waited for."""
         self.before_release: Callable[[], None] | None = None
         """Every cut starts by releasing the shells, so a capture stops cuts here."""
+        self.arrivals: dict[Buffer, list[Any]] = {}
+        """What collectives have yet to write to each buffer."""
         self.clear()
 
     def clear(self) -> None:
@@ -211,6 +213,9 @@ class Tape:
             a.layout, a.data, a.slot, b.layout, b.data, b.slot = (
                 b.layout, b.data, b.slot, a.layout, a.data, a.slot,
             )  # fmt: skip
+            if self.arrivals:
+                other = {a: b, b: a}
+                self.arrivals = {other.get(x, x): each for x, each in self.arrivals.items()}
 
     def _add_input(self, buffer: Buffer) -> None:
         code, before = self.code, self.branch

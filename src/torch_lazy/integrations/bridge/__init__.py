@@ -4,11 +4,12 @@ Its other modules import Dynamo, so they are loaded only once something else has
 """
 
 from torch_lazy._torch import dynamo_import
+from torch_lazy._torch.imports import when_imported
 
 
 def install() -> None:
     dynamo_import.allow_fake_lazy_tensors()
-    dynamo_import.when_dynamo_is_imported(_register)
+    when_imported("torch._dynamo", lambda dynamo: _register())
 
 
 def _register() -> None:

@@ -1,0 +1,73 @@
+"""Where FSDP2 and DTensor assume that a device is the CPU or PyTorch's accelerator.
+
+Each patch waits until its module is imported, since they take a second to import.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_lazy._torch.imports import when_imported
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
+# Their CPU kernels are Python functions made of ATen ops, so they serve any device.
+PACKING_OPS = ("fsdp::all_gather_copy_in", "fsdp::chunk_cat", "fsdp::split_with_sizes_copy")
+
+
+def default_to_lazy_mesh() -> None:
+    """Given no mesh, `fully_shard` would move lazy parameters to the accelerator or the CPU."""
+    call = threading.local()
+
+    def patch(module: Any) -> None:
+        validate, default_mesh = module._validate_module, module._init_default_mesh
+
+        # The function that makes the mesh is not given the model; the one called before it is.
+        def note_device(model: torch.nn.Module | list[torch.nn.Module], *args: Any) -> Any:
+            result = validate(model, *args)
+            models = model if isinstance(model, list) else [model]
+            call.is_lazy = any(p.device.type == "lazy" for x in models for p in x.parameters())
+            return result
+
+        def mesh_for_model() -> Any:
+            if not call.is_lazy:
+                return default_mesh()
+            if not dist.is_initialized():
+                dist.init_process_group()
+            return dist.device_mesh.init_device_mesh("lazy", (dist.get_world_size(),))
+
+        module._validate_module, module._init_default_mesh = note_device, mesh_for_model
+
+    when_imported(f"{_FSDP}._fully_shard", patch)
+
+
+def resize_parameters_with(resize: Callable[[torch.Tensor, int], None]) -> None:
+    """FSDP2 frees a gathered parameter by resizing its storage, which torch 2.11 cannot do."""
+
+    def patch(module: Any) -> None:
+        alloc, free = module.alloc_storage, module.free_storage
+        module.alloc_storage = lambda x: (
+            resize(x, x.nbytes) if x.device.type == "lazy" else alloc(x)
+        )
+        module.free_storage = lambda x: resize(x, 0) if x.device.type == "lazy" else free(x)
+
+    when_imported(f"{_FSDP}._fsdp_param", patch)
+
+
+def draw_as_on_the_cpu(unless: Callable[[], bool]) -> None:
+    """DTensor takes the generator of any device but the CPU for Philox, and edits its state."""
+
+    def patch(module: Any) -> None:
+        original = module.is_rng_supported_mesh
+
+        def is_supported(device_mesh: Any) -> bool:
+            if device_mesh.device_type == "lazy" and not unless():
+                return False
+            return bool(original(device_mesh))
+
+        module.is_rng_supported_mesh = is_supported
+
+    when_imported("torch.distributed.tensor._random", patch)

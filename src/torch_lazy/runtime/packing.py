@@ -1,0 +1,41 @@
+"""Running the copies that fill a collective's operands, as part of that collective.
+
+DDP flattens its buffers before each broadcast, and FSDP2 its shards before each gather. If nothing
+else is pending there is nothing to fuse, and a graph would cost a compile and gain nothing.
+"""
+
+from collections.abc import Iterable
+
+from torch_lazy import metrics
+from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.interrupts import HeldInterrupt
+from torch_lazy.runtime import flights
+from torch_lazy.runtime.interpreter import interpret
+from torch_lazy.runtime.residence import evict
+from torch_lazy.trace.buffer import Buffer
+from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.op_tables import UNINITIALISED
+from torch_lazy.trace.program import Program
+from torch_lazy.trace.signature import Signature
+from torch_lazy.trace.tape import Tape
+
+_COPIES = frozenset({"cat", "clone", "copy", *UNINITIALISED})
+
+_packings = metrics.counter("CollectivePacking")
+
+
+def pack(tape: Tape, operands: Iterable[Buffer]) -> None:
+    """Run the tape if all that it does is to copy data into these buffers. Hold the lock."""
+    ops = (each for each in tape.code if not isinstance(each, (int, Layout)))
+    if not tape.code or not all(
+        isinstance(each, Signature) and each.operator.family in _COPIES for each in ops
+    ):
+        return
+    flights.land_inputs(tape)
+    with HeldInterrupt() as interrupt, bare_kernels(), no_overrides():
+        tape.release_shells()
+        program = Program(tape.code)
+        if {each.slot for each in operands}.issuperset(program.changed):
+            _packings.value += 1
+            evict(tape.values, program.layouts)
+            interpret(program, tape, interrupt)
