@@ -18,7 +18,7 @@ from tqdm import tqdm
 import torch_lazy
 
 WARM_UP = 3
-"""The first steps, which make the optimizer's state and compile, are left out of the medians."""
+"""The first steps, which are interpreted, are left out of the medians."""
 
 
 def train(model, batches: torch.Tensor, device: str) -> tuple[list[float], list[float]]:
@@ -42,6 +42,9 @@ def train(model, batches: torch.Tensor, device: str) -> tuple[list[float], list[
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
         progress.set_postfix(loss=f"{losses[-1]:.3f}")
+        if len(losses) == WARM_UP:
+            # A real run would carry on meanwhile, but this one would end before the compile does.
+            torch_lazy.wait_compiles()
     return losses, seconds
 
 
@@ -106,7 +109,7 @@ def main() -> None:
     ]
 
     eager = train(copy.deepcopy(model), batches, "cpu")
-    print("The lazy run compiles its step once that repeats, which can take a minute or two.")
+    print("After three steps the lazy run waits for its compile, which can take a minute.")
     report(train(model, batches, "lazy"), eager)
 
 

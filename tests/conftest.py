@@ -12,16 +12,23 @@ import torch
 from helpers import CheckingBackend, use
 
 import torch_lazy
-from torch_lazy.runtime import cutting
+from torch_lazy.runtime import background, cutting, policy, race
 
 torch_lazy.register_backend("checking", CheckingBackend)
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True)
 def private_disk_cache(tmp_path_factory):
     torch_lazy.config.cache_dir = os.environ["TORCH_LAZY_CACHE_DIR"] = str(
         tmp_path_factory.mktemp("cache")
     )
+
+
+@pytest.fixture(autouse=True)
+def no_decisions_by_the_clock(monkeypatch):
+    """Only `wait_compiles` starts a background compile, and no executable counts as slower."""
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", 1e9)
+    monkeypatch.setattr(race, "SLACK_SECONDS", 1e9)
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +43,8 @@ def fresh_device():
     use("interpreter")
     with contextlib.suppress(Exception):
         torch_lazy.mark_step(wait=True)
+    background.wait()
+    background.ended.clear()
 
 
 @pytest.fixture(params=["interpreter", "checking"])

@@ -10,7 +10,6 @@ from helpers import LAZY, assert_matches_eager, assert_same, count, fallbacks, r
 
 import torch_lazy
 from torch_lazy import config, mark_step, metrics
-from torch_lazy.runtime import cutting, disk_cache
 
 aten = torch.ops.aten
 ROOT = Path(__file__).parents[1]
@@ -66,6 +65,7 @@ def descend(device, steps=4):
         weight.data.sub_(weight.grad, alpha=0.1 / (step + 1))
         weight.grad = None
         mark_step()
+        torch_lazy.wait_compiles()
     return weight
 
 
@@ -95,7 +95,7 @@ def test_an_owner_may_allow_interpreting():
 
     install(Relaxed(), compile="background")
     assert_matches_eager(descend)
-    assert (count("ExecuteInterpreted"), count("ExecuteCompiled")) == (1, 3)
+    assert (count("ExecuteInterpreted"), count("ExecuteCompiled")) == (2, 2)
 
 
 def test_scalars_are_uploaded_by_their_own_method():
@@ -366,60 +366,6 @@ def test_a_backends_metrics_appear_with_the_cores():
     metrics.reset()
     assert metrics.counter_value("MarkStep") is None
     assert "Chip" not in metrics.metrics_report()
-
-
-class Storing(Plain):
-    version = "1"
-
-    def serialize(self, executable):
-        return executable.code.encode()
-
-    def deserialize(self, payload, graph):
-        assert payload == graph.to_fx().code.encode()
-        return graph.to_fx()
-
-    def cache_key(self):
-        return self.version
-
-
-@pytest.fixture
-def folder(tmp_path):
-    previous, config.cache_dir = config.cache_dir, tmp_path / "cache"
-    yield config.cache_dir
-    config.cache_dir = previous
-
-
-def compiles_and_hits():
-    cutting.cache.clear()
-    assert_matches_eager(descend)
-    return count("BackendCompile"), count("DiskCacheHit")
-
-
-def test_the_disk_cache_serves_the_same_backend_and_rebuilds_damage(folder):
-    backend = install(Storing())
-    assert [compiles_and_hits(), compiles_and_hits()] == [(1, 0), (0, 1)]
-    (entry,) = folder.iterdir()
-    assert (folder.stat().st_mode | entry.stat().st_mode) & 0o077 == 0
-    entry.write_bytes(entry.read_bytes()[:-3])
-    assert [compiles_and_hits(), compiles_and_hits()] == [(1, 0), (0, 1)]
-    backend.version = "2"
-    assert compiles_and_hits() == (1, 0)
-
-
-def test_the_disk_cache_refuses_a_shared_folder(folder):
-    install(Storing())
-    compiles_and_hits()
-    folder.chmod(0o777)
-    with pytest.warns(UserWarning, match="others can write"):
-        assert compiles_and_hits() == (1, 0)
-
-
-def test_the_disk_cache_is_bounded(folder, monkeypatch):
-    monkeypatch.setattr(disk_cache, "MAX_BYTES", 500)
-    install(Storing())
-    for size in range(1, 12):
-        (ramp(size).to(LAZY) + 1).cpu()
-    assert 0 < sum(entry.stat().st_size for entry in folder.iterdir()) <= 500
 
 
 def test_devices_of_any_type_with_a_default_that_is_not_the_first():

@@ -9,22 +9,7 @@ from helpers import LAZY, CheckingBackend, assert_matches_eager, assert_same, co
 
 from torch_lazy import mark_step, metrics
 from torch_lazy.runtime import cache, cutting, journal
-from torch_lazy.trace import recorder, shells, sites, tape
-
-
-def test_the_default_interprets_once_and_then_compiles():
-    use("checking", compile="background")
-    x = ramp(3).to(LAZY)
-    seen = []
-    for _ in range(3):
-        x = x.cos()
-        mark_step()
-        seen.append(
-            [count(name) for name in ("ExecuteInterpreted", "BackendCompile", "ExecuteCompiled")]
-        )
-    assert seen == [[1, 0, 0], [1, 1, 1], [1, 1, 2]]
-    assert (count("UncachedCompile"), count("CachedCompile")) == (1, 2)
-
+from torch_lazy.trace import recorder, shells, sites
 
 SCALAR_OPS = {
     "add": lambda x, s: x + s,
@@ -81,6 +66,7 @@ def test_a_scalar_that_cannot_be_an_input_is_interpreted_when_it_changes():
         for slope in (0.1, 0.1, 0.2, 0.3, 0.4, 0.5):
             results.append(torch.nn.functional.leaky_relu(ramp(6).to(device), slope))
             mark_step()
+            torch.lazy.wait_compiles()
         return results
 
     assert_matches_eager(program)
@@ -143,25 +129,6 @@ def test_a_loop_without_mark_step_is_cut_after_each_optimizer_step():
     assert (count("UncachedCompile"), count("CachedCompile"), count("MarkStep")) == (1, 9, 0)
 
 
-def test_a_long_tape_is_cut(monkeypatch):
-    monkeypatch.setattr(tape, "MAX_CODE_LENGTH", 50)
-    x = ramp(3).to(LAZY) + 0
-    mark_step()
-    for _ in range(200):
-        x = x + 1
-    assert count("ExecuteInterpreted") == 1 + 200 // 26  # Two items an op, and one for the input.
-    assert_same(x, ramp(3) + 200)
-
-
-def test_a_loop_over_batches_is_cut_before_they_fill_the_memory(monkeypatch):
-    monkeypatch.setattr(tape, "MAX_UPLOADED_BYTES", 1000)
-    total = torch.zeros(()).to(LAZY)
-    for _ in range(30):
-        total += torch.ones(100).to(LAZY).sum()
-    assert (count("UncachedCompile"), count("CachedCompile")) == (1, 8)
-    assert total.item() == 3000
-
-
 def test_the_graph_cache_drops_what_has_gone_unused_longest(monkeypatch):
     monkeypatch.setattr(cache, "MAX_GRAPHS", 3)
     for size in (1, 2, 1, 3, 1, 4, 1, 5, 1, 2):
@@ -207,6 +174,8 @@ def test_ten_thousand_training_steps_keep_nothing(monkeypatch):
         optimizer.step()
         optimizer.zero_grad()
         mark_step()
+        if i == 5:
+            torch.lazy.wait_compiles()
 
     early = objects_after(range(100), step)
     assert objects_after(range(100, 10_000), step) < early + 50

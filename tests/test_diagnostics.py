@@ -102,17 +102,19 @@ def test_the_optimizers_cut_and_a_backends_fallbacks_and_failures_are_explained(
     use("partial", compile="background")
     weight = ramp(2).to(LAZY).requires_grad_()
     optimizer = torch.optim.SGD([weight])
-    for _ in range(4):
+    for _ in range(5):
+        torch_lazy.wait_compiles()
         loss = weight.erf().sum()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert here(-2) in finding(explain(), r"3 cuts by optimizer.step\(\)")
-    assert here(-5) in finding(explain(), "2 fallbacks of aten::erf, out of the backend")
+    assert here(-2) in finding(explain(), r"4 cuts by optimizer.step\(\)")
+    assert here(-5) in finding(explain(), "1 fallback of aten::erf, out of the backend")
     mark_step()
     weight.tan().cpu()
+    weight.tan().cpu()
     with pytest.warns(UserWarning, match="no tangent"):
-        weight.tan().cpu()
+        torch_lazy.wait_compiles()
     assert "NotImplementedError: no tangent" in finding(explain(), "missed compile")
 
 
@@ -308,12 +310,12 @@ def test_metrics_have_percentiles_and_the_bytes_held():
 
 
 def test_spans_appear_in_the_profiler_and_messages_in_the_log(monkeypatch):
-    use("checking", compile="background")
     log, logger = io.StringIO(), logging.getLogger("torch_lazy")
     monkeypatch.setattr(logger, "handlers", [logging.StreamHandler(log)])
     logger.setLevel(logging.DEBUG)
     with torch.profiler.profile() as profile:
-        for _ in range(2):
+        for backend in ("interpreter", "checking"):
+            use(backend)
             ramp(3).to(LAZY).neg().nonzero()
     logger.setLevel(logging.NOTSET)
     spans = {event.name for event in profile.events() if event.name.startswith("torch_lazy::")}

@@ -130,7 +130,7 @@ def test_an_error_goes_to_the_thread_that_recorded_the_op(backend):
 @pytest.mark.parametrize("bad_step", [0, 3])
 def test_after_a_bad_label_the_weights_are_as_they_were(every_backend, bad_step):
     if (every_backend, bad_step) == ("inductor", 0):
-        use("inductor", compile="background")
+        use("inductor", compile="background")  # So that the first step is interpreted.
     model = torch.nn.Linear(4, 3).to(LAZY)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=0.5)
     losses = []

@@ -4,7 +4,17 @@ import pytest
 from helpers import CPU, LAZY, count, fallbacks, use
 from models import MODELS, training_losses
 
+import torch_lazy
+
 STEPS = 20
+
+
+def waiting_for_compiles(losses):
+    """Each loss, with a wait for the compiler once the step has repeated."""
+    for step, loss in enumerate(losses):
+        if step == 2:
+            torch_lazy.wait_compiles()
+        yield loss
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -13,7 +23,7 @@ def test_model_matches_eager(name, backend_name):
     expected = list(training_losses(MODELS[name], CPU, STEPS))
     use(backend_name, compile="background")
     losses, graphs, compiles, interpreted = [], [], [], []
-    for loss in training_losses(MODELS[name], LAZY, STEPS):
+    for loss in waiting_for_compiles(training_losses(MODELS[name], LAZY, STEPS)):
         losses.append(loss)
         graphs.append(count("UncachedCompile"))
         compiles.append(count("BackendCompile"))
@@ -29,7 +39,7 @@ def test_model_matches_eager(name, backend_name):
 
 def test_a_step_without_reads_is_one_graph_compiled_once():
     use("checking", compile="background")
-    list(training_losses(MODELS["conv_net"], LAZY, STEPS))
+    list(waiting_for_compiles(training_losses(MODELS["conv_net"], LAZY, STEPS)))
     # The first step differs: it makes the optimizer's state.
     assert (count("UncachedCompile"), count("CachedCompile")) == (2, STEPS - 2)
-    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, STEPS - 2)
+    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, STEPS - 3)

@@ -56,7 +56,7 @@ def test_model_trains_as_in_eager(name):
         return MODELS[name]() if name == "conv_net" else MODELS[name](layers=1)
 
     expected = list(training_losses(build, CPU, steps))
-    use("xla", compile="background")
+    use("xla")
     losses, compiles = [], []
     for loss in training_losses(build, LAZY, steps):
         losses.append(loss)

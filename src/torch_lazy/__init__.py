@@ -6,7 +6,7 @@ from torch_lazy import metrics
 from torch_lazy.backends.base import Backend
 from torch_lazy.backends.registry import get_backend, register_backend
 from torch_lazy.config import config
-from torch_lazy.device.module import add_step_closure, mark_step, wait_device_ops
+from torch_lazy.device.module import add_step_closure, mark_step, wait_compiles, wait_device_ops
 from torch_lazy.device.shape_functions import register_shape_function
 from torch_lazy.diagnostics import checking as _checking
 from torch_lazy.diagnostics.checking import MismatchError
@@ -36,6 +36,7 @@ __all__ = [
     "register_executor",
     "register_shape_function",
     "strict",
+    "wait_compiles",
     "wait_device_ops",
 ]
 

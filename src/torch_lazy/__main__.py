@@ -10,9 +10,10 @@ from pathlib import Path
 
 from torch_lazy.backends.base import Backend
 from torch_lazy.backends.registry import backend_named, backend_names
+from torch_lazy.config import config
 from torch_lazy.diagnostics import ops
-from torch_lazy.diagnostics.report import explain
-from torch_lazy.runtime import closures
+from torch_lazy.diagnostics.report import counted, explain
+from torch_lazy.runtime import closures, disk_cache
 
 
 def _print_ops(args: argparse.Namespace) -> None:
@@ -56,6 +57,23 @@ def _run_script(args: argparse.Namespace) -> None:
             page.write_text(report.html(), encoding="utf-8")
 
 
+def _manage_cache(args: argparse.Namespace) -> None:
+    sizes = disk_cache.sizes()
+    held = f"{counted(len(sizes), 'executable')}, {counted(sum(sizes), 'byte')}"
+    if args.action == "clear":
+        try:
+            disk_cache.clear()
+        except OSError as error:
+            sys.exit(f"cannot clear {config.cache_dir}: {error.strerror}")
+        print(f"Removed {held}, from {config.cache_dir}")
+        return
+    print(
+        f"Folder: {config.cache_dir}\nHolds: {held}\nLimit: {counted(config.cache_bytes, 'byte')}"
+    )
+    if reason := disk_cache.refusal():
+        print(f"Not in use: {reason}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_lazy")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -68,6 +86,9 @@ def main() -> None:
     running.add_argument("script", type=Path)
     running.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     running.set_defaults(run=_run_script)
+    cache = commands.add_parser("cache", help="show or empty the disk cache")
+    cache.add_argument("action", choices=["info", "clear"])
+    cache.set_defaults(run=_manage_cache)
     args = parser.parse_args()
     args.run(args)
 

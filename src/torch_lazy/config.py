@@ -7,11 +7,13 @@ from typing import Any, Literal
 
 VERSION = "0.1.0"
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "backend": "inductor",
     "compile": "background",
+    "compile_timeout": 1800,
     "device_type": "cpu",
     "cache_dir": os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_lazy"),
+    "cache_bytes": 2 << 30,
     "rng": "eager",
     "check": "off",
 }
@@ -23,14 +25,17 @@ class Config:
     backend: str
     """What compiles graphs: "inductor", "interpreter", "torchscript", "xla" or a plug-in's name."""
     compile: Literal["background", "blocking"]
-    """Compile a graph once it repeats, or every graph at first sight."""
+    """Compile what is worth it while the interpreter serves, or every graph at first sight."""
+    compile_timeout: float
+    """The seconds after which a background compile is given up."""
     device_type: str
     """The hardware under the lazy device. Fixed once the first lazy tensor exists."""
     cache_dir: Path
     """Where compiled graphs are kept between processes. It accepts a string too."""
-    rng: Literal["eager"]
-    """Random numbers are drawn when recorded, by the CPU's own generator."""
-
+    cache_bytes: int
+    """The most that the disk cache may hold."""
+    rng: Literal["eager", "fused"]
+    """Random numbers are drawn when recorded, by the hardware's generator, or in the graph."""
     check: Literal["off", "on"]
     """Compare each compiled run with the interpreter's, and raise on a difference."""
 
@@ -54,7 +59,7 @@ class Config:
         chosen_settings.add(name)
 
     def _store(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, Path(value).expanduser() if name == "cache_dir" else value)
+        object.__setattr__(self, name, _CONVERSIONS[name](value) if name in _CONVERSIONS else value)
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _DEFAULTS)})"
@@ -83,11 +88,28 @@ def _check_folder(value: object) -> None:
         raise ValueError(f"{value!r} is not a valid cache_dir; give the path of a folder")
 
 
+def _check_amount(name: str, unit: str, value: Any) -> None:
+    try:
+        is_valid = not isinstance(value, bool) and 0 < float(value) < 1e18
+    except (TypeError, ValueError):
+        is_valid = False
+    if not is_valid:
+        raise ValueError(f"{value!r} is not a valid {name}; give a positive number of {unit}")
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "cache_dir": lambda value: Path(value).expanduser(),
+    "cache_bytes": lambda value: int(float(value)),
+    "compile_timeout": lambda value: min(float(value), 1e6),  # No longer wait can be asked for.
+}
+
 _CHECKS: dict[str, Callable[[Any], None]] = {
     "compile": lambda value: require_choice("compile", value, ["background", "blocking"]),
+    "compile_timeout": lambda value: _check_amount("compile_timeout", "seconds", value),
     "cache_dir": _check_folder,
+    "cache_bytes": lambda value: _check_amount("cache_bytes", "bytes", value),
     "check": lambda value: require_choice("check", value, ["off", "on"]),
-    "rng": lambda value: require_choice("rng", value, ["eager"]),
+    "rng": lambda value: require_choice("rng", value, ["eager", "fused"]),
 }
 
 chosen_settings: set[str] = set()

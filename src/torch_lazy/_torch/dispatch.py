@@ -1,6 +1,7 @@
 """The dispatcher: listing operators, registering kernels, and calling one key's kernel."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -42,6 +43,11 @@ def schema_named(name: str) -> Schema:
 
 def schema_of(op: Op) -> Schema:
     return op._schema
+
+
+def size_arguments(op: Op) -> set[str]:
+    """The arguments that may be symbolic. In Python a schema's types call a SymInt an int."""
+    return set(re.findall(r"SymInt\S* (\w+)", str(op._schema).partition(" -> ")[0]))
 
 
 def overloads_of(packet_name: str) -> list[Op]:

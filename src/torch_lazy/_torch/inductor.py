@@ -1,15 +1,38 @@
-"""Inductor's entry points. Importing them takes seconds, so only its backend imports this."""
+"""Inductor's entry points. Importing them takes seconds, so only a compile imports this."""
 
+import importlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
+from torch._inductor.codecache import CppPythonBindingsCodeCache
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    source: str
+    """A Python module. Its `call` takes a list of the inputs, and its kernels are strings."""
+    constants: dict[str, torch.Tensor]
+    """Globals that the module expects to be given."""
+    guards: str
+    """What it assumes of the symbols, as a Python expression in `L["t0"]`, `L["t1"]` and so on."""
+
+
+class _Generated(BaseException):
+    """Leaves Inductor before it builds each kernel on its own, which costs a second apiece."""
 
 
 def has_cpp_compiler() -> bool:
@@ -20,23 +43,50 @@ def has_cpp_compiler() -> bool:
     return True
 
 
-def compile_module(
+def generate(
     module: torch.fx.GraphModule,
-    make_inputs: Callable[[], Sequence[torch.Tensor]],
+    make_inputs: Callable[[Sequence[Any]], Sequence[torch.Tensor]],
+    examples: Sequence[int],
     options: dict[str, Any],
-) -> Callable[..., Any]:
-    """Compile an FX module for inputs like those that `make_inputs` builds, without Dynamo."""
-    # Inductor's own disk cache is used only under a tracing context with a shape environment.
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+) -> Code:
+    """Inductor's code for a module that takes `make_inputs(symbols)` and then the symbols."""
+    shapes = ShapeEnv(duck_shape=False)
+    mode = FakeTensorMode(shape_env=shapes, static_shapes=True)
+    symbols = [_symbol(shapes, f"size{i}", value) for i, value in enumerate(examples)]
     with mode:
-        inputs = make_inputs()
-    with tracing(TracingContext(mode)):
-        compiled: Any = compile_fx(module, inputs, config_patches=options)
+        inputs = [*make_inputs(symbols), *symbols]
 
-    def run(*tensors: torch.Tensor) -> Any:
-        # AOTAutograd makes the first call under a dispatch mode that lints custom ops. Under any
-        # mode, a kernel's own conjugate views are ignored, so a complex `pinv` comes out wrong.
-        with torch._C._DisableTorchDispatch():
-            return compiled(*tensors)
+    def stop(source: str) -> None:
+        raise _Generated(source, dict(V.graph.constants))
 
-    return run
+    try:
+        with (
+            compile_lock,
+            mock.patch.object(GraphLowering, "save_output_code", stop),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+            tracing(TracingContext(mode)),
+        ):
+            compile_fx(module, inputs, config_patches=options | {"fx_graph_cache": False})
+    except _Generated as generated:
+        guards = shapes.produce_guards_expression(symbols) if symbols else None
+        return Code(*generated.args, guards or "True")  # type: ignore[call-arg]
+    raise RuntimeError("Inductor generated no code")
+
+
+def _symbol(shapes: ShapeEnv, name: str, value: int) -> Any:
+    source = ConstantSource(name)
+    symbol = shapes.create_symbol(value, source, DimDynamic.DYNAMIC)
+    return shapes.create_symintnode(symbol, hint=value, source=source)
+
+
+def build_library(source: str) -> bytes:
+    """Compile C++ with Inductor's flags and headers, and give the shared library."""
+    # It insists on an entry point of this name.
+    entry = CppPythonBindingsCodeCache.load_pybinding([], f"{source}\nvoid kernel() {{}}\n")
+    return Path(entry.__self__.__file__).read_bytes()
+
+
+def extern_kernel(name: str) -> Any:
+    """A library call that generated code names. Importing the lowerings registers them."""
+    importlib.import_module("torch._inductor.lowering")
+    return getattr(importlib.import_module("torch._inductor.select_algorithm").extern_kernels, name)

@@ -16,7 +16,9 @@ Executable: TypeAlias = Callable[..., Sequence[Any]]
 class Backend(abc.ABC):
     """Turns graphs into functions. `compile` is the only required method.
 
-    The core calls a backend from one thread at a time.
+    The core compiles one graph at a time, and runs one at a time. In the background, compiling
+    goes on beside running: in another process if the backend can be imported there and has
+    `serialize`, and otherwise on a thread.
     """
 
     @abc.abstractmethod
@@ -30,6 +32,14 @@ class Backend(abc.ABC):
 
     accepts_donations = False
     """Set this to get `graph.donations`, the only inputs that an executable may overwrite."""
+
+    accepts_sizes = False
+    """Set this to get one graph for many shapes. It has `symbols`, and a `Size` in place of each
+    integer that varies. Its executable takes the symbols' values after the inputs."""
+
+    def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
+        """Whether what the compiler assumed of the symbols holds for these values."""
+        return True
 
     def text(self, graph: Graph) -> str:
         """The graph as this backend's compiler sees it."""

@@ -2,8 +2,9 @@
 
 import atexit
 import contextlib
-import importlib
+import functools
 import importlib.metadata
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +15,19 @@ ENTRY_POINT_GROUP = "torch_lazy.backends"
 INTERPRETER = "interpreter"
 
 
-def _built_in(module: str, name: str) -> Callable[[], Backend]:
-    return lambda: getattr(importlib.import_module(f"torch_lazy.backends.{module}"), name)()
+def _build_from(path: str) -> Any:
+    return pkgutil.resolve_name(path)()
+
+
+def _factory_at(path: str) -> Callable[[], Backend]:
+    """A factory that imports nothing until it is called, and can be sent to a worker."""
+    return functools.partial(_build_from, path)
 
 
 _factories: dict[str, Callable[[], Backend]] = {
-    "inductor": _built_in("inductor", "InductorBackend"),
-    "torchscript": _built_in("torchscript", "TorchScriptBackend"),
-    "xla": _built_in("xla", "XlaBackend"),
+    "inductor": _factory_at("torch_lazy.backends.inductor:InductorBackend"),
+    "torchscript": _factory_at("torch_lazy.backends.torchscript:TorchScriptBackend"),
+    "xla": _factory_at("torch_lazy.backends.xla:XlaBackend"),
 }
 _built: dict[str, Backend | None] = {INTERPRETER: None}
 _to_close: list[Backend] = []
@@ -43,12 +49,12 @@ def register_backend(name: str, factory: Callable[[], Backend]) -> None:
 def backend_names() -> list[str]:
     """Every name that `config.backend` takes, with those of installed plug-ins."""
     for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
-        _factories.setdefault(entry.name, _from_entry_point(entry))
+        _factories.setdefault(entry.name, _factory_at(f"{entry.module}:{entry.attr}"))
     return sorted({INTERPRETER, *_factories})
 
 
-def _from_entry_point(entry: importlib.metadata.EntryPoint) -> Callable[[], Backend]:
-    return lambda: entry.load()()
+def factory_named(name: str) -> Callable[[], Backend]:
+    return _factories[name]
 
 
 def backend_named(name: Any) -> Backend | None:

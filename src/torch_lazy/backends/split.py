@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -66,8 +66,10 @@ class Staged:
         parts: list[tuple[Graph, bool]],
         name: str,
         backend: Backend,
-        compile_part: Callable[[Graph], Executable],
+        executables: Sequence[Executable],
     ) -> None:
+        """`executables` are for the parts that the backend supports."""
+        compiled = iter(executables)
         self._graph = graph
         self._name = name
         self._backend = backend
@@ -77,7 +79,7 @@ class Staged:
             (
                 part,
                 supported,
-                compile_part(part) if supported else _with_pytorch(part, backend.fallback_device),
+                next(compiled) if supported else _with_pytorch(part, backend.fallback_device),
                 [x for x in part.inputs if last_stage[x] == i and x not in kept],
             )
             for i, (part, supported) in enumerate(parts)

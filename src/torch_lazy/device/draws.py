@@ -2,6 +2,7 @@
 
 They enter the graph as data, so a seed gives eager's numbers on every backend, wherever the graph
 is cut. Draws that depend on tensor values, such as `multinomial`, cut and run at once.
+`fused_draws` is the other way.
 """
 
 from functools import partial
@@ -12,20 +13,35 @@ import torch
 from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends import hardware
+from torch_lazy.config import config
+from torch_lazy.device.fused_draws import fused
 from torch_lazy.device.kernels import kernel_in
 from torch_lazy.trace.buffer import adopt
 from torch_lazy.trace.capture import hoisted
 from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.tape import tapes
 
 KERNELS: dict[str, Kernel] = {}
+
+
+def _drawn(op: Op, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The values that the op would fill a tensor like `target` with."""
+    if config.rng == "fused" and (values := fused(op, target, *args, **kwargs)) is not None:
+        return values
+    # The stream that a kernel draws depends on the strides that it writes.
+    layout, device = Layout.of(target), target.device
+
+    def draw() -> torch.Tensor:
+        tapes[device.index].note_upload(layout.nbytes)
+        return adopt(op(layout.empty(), *args, **kwargs), device)
+
+    return hoisted(draw)
 
 
 def _fill_with_draw(op: Op) -> Kernel:
     def kernel(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         with bare_kernels(), no_overrides():
-            # The stream that a kernel draws depends on the strides that it writes.
-            layout, device = Layout.of(target), target.device
-            return target.copy_(hoisted(lambda: adopt(op(layout.empty(), *args, **kwargs), device)))
+            return target.copy_(_drawn(op, target, *args, **kwargs))
 
     return kernel
 
@@ -56,10 +72,10 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     with bare_kernels(), no_overrides():
-        if hardware.on_gpu and p < 1:  # Its fused kernel draws otherwise than `bernoulli_`.
+        # A GPU's own kernel draws otherwise than `bernoulli_`.
+        if hardware.on_gpu and p < 1 and config.rng == "eager":
             like, device = Layout.of(x), x.device
             mask = hoisted(lambda: adopt(torch.native_dropout(like.empty(), p, True)[1], device))
             return x * mask * (1 / (1 - p)), mask
-        layout, device = Layout.of(torch.empty_like(x, dtype=torch.bool, device="cpu")), x.device
-        mask = hoisted(lambda: adopt(layout.empty().bernoulli_(1 - p), device))
+        mask = _drawn(aten.bernoulli_.float, torch.empty_like(x, dtype=torch.bool), 1 - p)
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

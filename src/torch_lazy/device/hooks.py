@@ -6,9 +6,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_lazy._torch import patches
-from torch_lazy.runtime import executor, journal
+from torch_lazy.runtime import executor, journal, pacing
 from torch_lazy.trace.sites import user_line
-from torch_lazy.trace.tape import Tape, tapes
+from torch_lazy.trace.tape import Tape, lock, tapes
 
 
 def install() -> None:
@@ -18,7 +18,12 @@ def install() -> None:
 
 
 def cut_full_tape(tape: Tape) -> None:
-    executor.cut(tape, journal.OPTIMIZER if tape.step_site else journal.LONG_TAPE, tape.step_site)
+    with lock:
+        if tape.step_site:
+            executor.cut(tape, journal.OPTIMIZER, tape.step_site)
+        elif (limit := pacing.next_limit(tape)) is not None:
+            executor.cut(tape, journal.LONG_TAPE)
+            tape.limit = limit
 
 
 def _cut_before_next_op(*step: Any) -> None:

@@ -11,6 +11,7 @@ from torch_lazy.config import config
 from torch_lazy.device.streams import Event, Stream, current_stream, stream
 from torch_lazy.runtime import closures, executor, journal
 from torch_lazy.runtime.closures import add_step_closure
+from torch_lazy.runtime.executor import wait_compiles
 from torch_lazy.trace.buffer import bytes_held
 from torch_lazy.trace.tape import tape_for, tapes
 
@@ -18,7 +19,7 @@ __all__ = [
     "Event", "Stream", "add_step_closure", "current_device", "current_stream", "device",
     "device_count", "get_rng_state", "is_available", "is_initialized", "manual_seed",
     "manual_seed_all", "mark_step", "memory_allocated", "set_device", "set_rng_state", "stream",
-    "synchronize", "wait_device_ops",
+    "synchronize", "wait_compiles", "wait_device_ops",
 ]  # fmt: skip
 
 _Device: TypeAlias = torch.device | str | int | None

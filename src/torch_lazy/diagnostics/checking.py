@@ -12,9 +12,10 @@ from torch_lazy.diagnostics import reproducer
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import cutting
 from torch_lazy.runtime.cache import Entry
-from torch_lazy.runtime.compiling import compile_entry
+from torch_lazy.runtime.compiling import Compiler, obtain
 from torch_lazy.runtime.executor import current_executor
 from torch_lazy.runtime.interpreter import interpret
+from torch_lazy.runtime.jobs import Job
 from torch_lazy.runtime.residence import host_copy
 from torch_lazy.trace.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction
@@ -148,12 +149,11 @@ class _Check:
 
     def _difference(self, snapshot: Snapshot, data: _Data) -> str | None:
         def run(tape: Tape) -> None:
-            entry, executor = (
-                Entry(snapshot.program, tape, self.entry.cut_site, 0),
-                current_executor(),
-            )
-            entry.observe(tape)
-            compiled = compile_entry(entry, tape, get_backend(config.backend), executor)
+            executor = current_executor()
+            entry = Entry(snapshot.program, tape, "", self.entry.cut_site, 0)
+            entry.usage.observe(tape)
+            compiler = Compiler(config.backend, get_backend(config.backend), executor)
+            compiled = obtain(Job(entry, compiler, symbolic=False).request(), None, compiler)
             compiled.run(tape, executor.execute)
 
         with bare_kernels(), no_overrides():

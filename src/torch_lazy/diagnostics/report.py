@@ -4,14 +4,15 @@ import collections
 from dataclasses import dataclass
 
 from torch_lazy.diagnostics.difference import describe_new
-from torch_lazy.runtime import cutting, journal
+from torch_lazy.runtime import background, cutting, journal, policy
 from torch_lazy.runtime.cache import Entry
 from torch_lazy.trace.buffer import bytes_held
 from torch_lazy.trace.tape import lock
 
-_CUT_FIXES = {
+_FIXES_BY_CAUSE = {
     journal.READ: "Read the value after the step, with add_step_closure, or keep it on the device.",
-    journal.LONG_TAPE: "Call mark_step() once in each iteration, so that the graph repeats.",
+    journal.LONG_TAPE: "Call mark_step() once in each iteration, for a smaller graph.",
+    policy.DETERMINISTIC: 'Set config.compile = "blocking", which is deterministic.',
 }
 _FIXES = {
     "cut": "This op needs its operands' values. Move it to the start or the end of the step.",
@@ -85,6 +86,7 @@ def counted(count: int, noun: str) -> str:
 def explain() -> Report:
     """Report on everything since the start, or since `metrics.reset()`. It needs no setting."""
     with lock:
+        background.finish_ended()
         now, entries = journal.current, cutting.cache.entries()
         places, spans, seconds = dict(now.places), list(now.spans), now.seconds.copy()
         new_graphs = journal.next_graph - now.first_graph
@@ -141,7 +143,7 @@ def _new_graphs(entries: list[Entry], first: int) -> list[Finding]:
 
 def _place(kind: str, cause: str, site: str, tally: journal.Tally) -> Finding:
     planned = kind == "cut" and cause in journal.PLANNED
-    fix = "Nothing: this cut is planned." if planned else _CUT_FIXES.get(cause, _FIXES[kind])
+    fix = "Nothing: this cut is planned." if planned else _FIXES_BY_CAUSE.get(cause, _FIXES[kind])
     summary = {
         "cut": f"{counted(tally.count, 'cut')} by {cause}",
         "fallback": f"{counted(tally.count, 'fallback')} of {cause}",

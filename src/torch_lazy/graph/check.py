@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch_lazy._torch.dispatch import schema_of
 from torch_lazy.graph.node import Node, Results, Value, values_in
+from torch_lazy.graph.sizes import sizes_at
 from torch_lazy.graph.text import node_text, type_text
 from torch_lazy.graph.types import fake_results
 
@@ -20,13 +22,15 @@ def check(graph: Graph) -> None:
         raise ValueError("the inputs are not distinct values with one set of strides each")
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     for node in graph.nodes:
-        _check_node(node, roots, used)
+        _check_node(node, roots, used, graph.symbols)
         for value in values_in(node.results):
             roots[value] = roots[node.args[0]] if node.op.is_view else value
     _check_outputs(graph, roots)
 
 
-def _check_node(node: Node, defined: dict[Value, Value], used: set[Value]) -> None:
+def _check_node(
+    node: Node, defined: dict[Value, Value], used: set[Value], sizes: Sequence[int]
+) -> None:
     where = node_text(node)
     if schema_of(node.op).is_mutable:
         raise ValueError(f"{where}: the op writes to an argument")
@@ -37,18 +41,22 @@ def _check_node(node: Node, defined: dict[Value, Value], used: set[Value]) -> No
         if value in defined:
             raise ValueError(f"{where}: %{value.id} is defined twice")
     try:
-        actual = fake_results(node.op, node.args, node.kwargs)
+        actual = fake_results(node.op, node.args, node.kwargs, sizes)
     except Exception as error:
         raise ValueError(f"{where}: the op rejects these arguments: {error}") from error
-    _check_types(where, node.results, actual, used)
+    _check_types(where, node.results, actual, used, sizes)
 
 
-def _check_types(where: str, declared: Results, actual: Any, used: set[Value]) -> None:
+def _check_types(
+    where: str, declared: Results, actual: Any, used: set[Value], sizes: Sequence[int]
+) -> None:
     # Kernels and meta kernels differ over scratch results, such as batch norm's in eval mode.
     if isinstance(declared, tuple):
         for each, other in zip(declared, actual, strict=True):
-            _check_types(where, each, other, used)
-    elif declared in used and type_text(declared) != type_text(actual):
+            _check_types(where, each, other, used, sizes)
+    elif declared in used and (
+        declared.dtype is not actual.dtype or sizes_at(declared.shape, sizes) != actual.shape
+    ):
         raise ValueError(f"{where}: the op gives {type_text(actual)}")
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torch_lazy.graph.node import Node, Results, Value, map_values
+from torch_lazy.graph.sizes import map_sizes
 
 if TYPE_CHECKING:
     from torch_lazy.graph.ir import Graph
@@ -17,8 +19,12 @@ def to_fx(graph: Graph) -> torch.fx.GraphModule:
     fx = torch.fx.Graph()
     nodes = {value: fx.placeholder(f"input_{i}") for i, value in enumerate(graph.inputs)}
 
+    tracer = torch.fx.proxy.GraphAppendingTracer(fx)
+    symbols = [torch.fx.Proxy(fx.placeholder(f"s{i}"), tracer) for i in range(len(graph.symbols))]
+    size_node = functools.cache(lambda size: size.at(symbols).node)
+
     def look_up(tree: Any) -> Any:
-        return map_values(nodes.__getitem__, tree)
+        return map_values(nodes.__getitem__, map_sizes(size_node, tree))
 
     def define(results: Results, node: torch.fx.Node) -> None:
         if isinstance(results, Value):

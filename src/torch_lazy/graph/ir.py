@@ -36,9 +36,11 @@ class Graph:
     """Where it runs."""
     devices: tuple[Device, ...] = (Device("cpu", 0),)
     """What it is compiled for: see `Backend.compilation_devices`."""
+    symbols: tuple[int, ...] = ()
+    """A typical value for each symbol of its sizes: see `Backend.accepts_sizes`."""
 
     def to_fx(self) -> torch.fx.GraphModule:
-        """A new FX module that takes the inputs positionally and returns a tuple of the outputs."""
+        """A new FX module that takes the inputs, then any symbols, and returns a tuple."""
         return fx.to_fx(self)
 
     def check(self) -> None:

@@ -17,8 +17,9 @@ def to_text(graph: Graph) -> str:
         else _use(value)
         for i, value in enumerate(graph.outputs)
     ]
+    symbols = (f"s{i}: int" for i in range(len(graph.symbols)))
     lines = [
-        f"graph({', '.join(map(_definition, graph.inputs))}):",
+        f"graph({', '.join([*map(_definition, graph.inputs), *symbols])}):",
         *(f"  {node_text(node)}" for node in graph.nodes),
         f"  return {', '.join(outputs)}",
     ]

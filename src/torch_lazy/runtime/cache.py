@@ -1,54 +1,102 @@
-"""Graphs seen so far, by key, and what has been learnt from the tapes of each."""
+"""Graphs seen so far, by key, and the families of those that differ only in sizes."""
 
 import functools
 import itertools
+import weakref
 from typing import Any
 
 from torch_lazy import metrics
-from torch_lazy.backends.base import Backend
 from torch_lazy.runtime import journal
-from torch_lazy.runtime.compiled import Compiled, same_number
-from torch_lazy.trace import sites
+from torch_lazy.runtime.compiled import Compiled
+from torch_lazy.runtime.plan import Example
+from torch_lazy.runtime.race import Race
+from torch_lazy.runtime.standing import Standing
+from torch_lazy.runtime.usage import Usage
+from torch_lazy.trace import forms, sites
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.tape import Tape
 
 MAX_GRAPHS = 512
 MAX_OPS = 500_000
+MAX_EXAMPLES = 12
+
+_BYTES_PER_OP = 50_000
+"""What a kernel moves in the time that it takes to call one."""
 
 _new_keys = metrics.counter("UncachedCompile")
 _known_keys = metrics.counter("CachedCompile")
 
 
-class Entry:
-    """One key. The key leaves out liveness and numbers, so what they have been is kept here."""
+class Family:
+    """Graphs of one form. Their slots and the positions of their numbers are the same."""
 
-    def __init__(self, program: Program, tape: Tape, cut_site: str, number: int) -> None:
+    def __init__(self, program: Program, form: Any, executor_key: str) -> None:
+        self.form = form
+        self.executor_key = executor_key
+        self.usage = Usage(program)
+        self.standing = Standing()
+        self.disk_key: str | None = None
+        self.examples: list[Example] = []
+        """The first members, and the latest that nothing compiled would run."""
+
+    def observe(self, entry: "Entry") -> None:
+        self.usage.absorb(entry.usage)
+        if all(each.integers != entry.integers for each in self.examples):
+            self.examples.append(Example(entry.integers, entry.usage.numbers or []))
+            if len(self.examples) > MAX_EXAMPLES:
+                del self.examples[MAX_EXAMPLES // 2]
+
+
+_families: weakref.WeakValueDictionary[Any, Family] = weakref.WeakValueDictionary()
+
+
+class Entry:
+    """One key, and what has been learnt from its tapes."""
+
+    def __init__(
+        self, program: Program, tape: Tape, executor_key: str, cut_site: str, number: int
+    ) -> None:
         self.program = program
         self.number = number
+        self.ordinal = tape.device.index
         self.cut_site = cut_site
         self.lines = sites.lines_along(tape.root, (x.signature for x in program.instructions))
         """The user's line for each instruction."""
         self.misfit: tuple[str, str] | None = None
         """Why the compiled form did not fit the present tape, and the line to blame."""
+        self.race: Race | None = None
+        """The one that the present run takes part in."""
+        self.is_candidate = False
+        """Whether a compile could have saved the latest run from the interpreter."""
         self.seconds = 0.0
         """What it has cost to be new: its interpreted runs and its first compile."""
-        self.backend_fallbacks: list[tuple[str, str]] = []
-        """The name and line of each op that the compiled form leaves to PyTorch."""
         self.sightings = 0
         self.code: list[Any] = []
         """The latest tape's."""
         self._length = len(tape.code)
         self.last_used = 0
-        self.outputs: set[int] = set()
-        """Every changed slot that has been live at a cut."""
-        self.dead_inputs = set(program.inputs)
-        """The inputs that have been dead at every cut."""
-        self.varying: set[int] = set()
-        """The positions of the numbers that have differed between tapes."""
-        self._first_numbers = list(tape.numbers)
-        self.backend: Backend | None = None
-        self.compiled: Compiled | None = None
-        self.compiles_left = 0
+        self.usage = Usage(program)
+        self.standing = Standing()
+        form, self.integers = forms.split(program)
+        key = form, self.ordinal, executor_key
+        self.family = _families.get(key) or Family(program, form, executor_key)
+        _families[key] = self.family
+        self._shared: list[Compiled] = []
+        self._sized: list[Compiled] = []
+
+    def compiled_forms(self) -> list[Compiled]:
+        """Its own, and those of its family's that take its sizes."""
+        shared = self.family.standing.compiled
+        if shared is not self._shared:
+            sized = (each.sized_for(self.program, self.integers) for each in reversed(shared))
+            self._shared, self._sized = shared, [*filter(None, sized)]
+        return self.standing.compiled + self._sized
+
+    @functools.cached_property
+    def work(self) -> int:
+        """A rough measure of its size, to compare the times of a family's members by."""
+        nbytes = sum([layout.nbytes for layout in self.program.layouts])
+        return nbytes + _BYTES_PER_OP * len(self.program.instructions) + 1
 
     @functools.cached_property
     def op_names_hash(self) -> int:
@@ -58,18 +106,6 @@ class Entry:
     def describes(self, tape: Tape) -> bool:
         """False once the tape that this was looked up for has grown or been run."""
         return tape.code is self.code and len(tape.code) == self._length
-
-    def observe(self, tape: Tape) -> bool:
-        """Learn from a tape. Gives whether a new compile would differ in more than constants."""
-        known = len(self.outputs), len(self.varying)
-        buffers = tape.buffers
-        self.outputs.update(slot for slot in self.program.changed if buffers[slot]() is not None)
-        self.dead_inputs = {slot for slot in self.dead_inputs if buffers[slot]() is None}
-        pairs = zip(self._first_numbers, tape.numbers, strict=True)
-        self.varying.update(
-            i for i, (a, b) in enumerate(pairs) if a is not b and not same_number(a, b)
-        )
-        return known != (len(self.outputs), len(self.varying))
 
 
 def key_of(tape: Tape, executor_key: str) -> tuple[Any, ...]:
@@ -82,6 +118,7 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._entries: dict[tuple[Any, ...], Entry] = {}
+        self._ops = 0
         self._clock = itertools.count()
 
     def __len__(self) -> int:
@@ -96,7 +133,7 @@ class GraphCache:
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1
-            entry = Entry(Program(tape.code), tape, site, journal.number_graph())
+            entry = Entry(Program(tape.code), tape, executor_key, site, journal.number_graph())
             journal.logger.info("graph %d is new, cut at %s", entry.number, site)
             self._make_room(len(entry.program.instructions))
             self._entries[key] = entry
@@ -109,11 +146,13 @@ class GraphCache:
 
     def _make_room(self, ops: int) -> None:
         entries = self._entries
-        ops += sum(len(entry.program.instructions) for entry in entries.values())
-        while entries and (len(entries) >= MAX_GRAPHS or ops > MAX_OPS):
+        self._ops += ops
+        while entries and (len(entries) >= MAX_GRAPHS or self._ops > MAX_OPS):
             key, oldest = min(entries.items(), key=lambda item: item[1].last_used)
-            ops -= len(oldest.program.instructions)
+            self._ops -= len(oldest.program.instructions)
             del entries[key]
 
     def clear(self) -> None:
         self._entries.clear()
+        self._ops = 0
+        _families.clear()

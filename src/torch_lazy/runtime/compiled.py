@@ -1,5 +1,6 @@
 """One compiled form of a program: when it applies to a tape, and running it."""
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -10,10 +11,14 @@ import torch
 from torch_lazy._torch.tensors import storage_identity
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.results import check_results
+from torch_lazy.backends.split import Staged
 from torch_lazy.backends.transfer import upload
+from torch_lazy.graph.sizes import Size
+from torch_lazy.runtime.plan import Plan, Request
+from torch_lazy.runtime.race import Race
 from torch_lazy.runtime.residence import evict, host_copy
 from torch_lazy.trace.buffer import Failure, Resident
-from torch_lazy.trace.lowering.lower import Lowered
+from torch_lazy.trace.fitting import Integers
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.tape import DEAD, Tape
 
@@ -34,22 +39,30 @@ class Compiled:
         self,
         name: str,
         backend: Backend,
-        executable: Executable,
-        lowered: Lowered,
+        plan: Plan,
+        executables: Sequence[Executable],
         program: Program,
-        numbers: Sequence[Any],
     ) -> None:
+        """`executables` are for `plan.graphs`. With symbolic sizes, only `sized_for` it can run."""
+        self.plan = plan
+        self.race = Race(plan.interpreted)
+        self.left_over = [
+            x.op for part, supported in plan.parts if not supported for x in part.nodes
+        ]
+        """The ops that PyTorch runs, because the backend lacks them."""
+        self.left_over_lines: list[tuple[str, str]] | None = None
+        lowered = plan.lowered
         self._name = name
         self._backend = backend
         self._owns_data = backend.owns_data
-        self._executable = executable
+        if len(plan.parts) == len(executables) == 1:
+            self._executable = executables[0]
+        else:
+            self._executable = Staged(lowered.graph, plan.parts, name, backend, executables)
         self._device = lowered.graph.device
-        self._layouts = program.layouts
         self._input_slots = lowered.input_slots
         self._vectors = [(dtype, _picker(positions)) for dtype, positions in lowered.vectors]
         self._output_slots = lowered.output_slots
-        self._output_types: list[Any] = [program.layouts[slot] for slot in lowered.output_slots]
-        self._output_types += [None] * (len(lowered.graph.outputs) - len(lowered.output_slots))
         self._has_flag = lowered.has_flag
         self._borrowed = lowered.borrowed
         donations = lowered.graph.donations
@@ -60,12 +73,49 @@ class Compiled:
         self._pick_omitted = _picker(sorted(set(program.changed) - set(lowered.output_slots)))
         self._changed = program.changed
 
-        self._guarded = {i: numbers[i] for i in lowered.guarded}
         # `==` is right for all but a few values, and compares the whole tuple in one call.
-        special = {i for i in lowered.guarded if _is_special(numbers[i])}
-        self._special = [(i, numbers[i]) for i in special]
-        self._pick_constants = _picker([i for i in lowered.guarded if i not in special])
-        self._constants = self._pick_constants(numbers)
+        self._special = [(i, x) for i, x in plan.constants.items() if _is_special(x)]
+        ordinary = [i for i, x in plan.constants.items() if not _is_special(x)]
+        self._pick_constants = _picker(ordinary)
+        self._symbolic = [(i, x) for i, x in plan.constants.items() if isinstance(x, Size)]
+        self._take_sizes(program, (), plan.constants)
+
+    def _take_sizes(self, program: Program, sizes: Sequence[int], constants: Any) -> None:
+        self._sizes = sizes
+        self._layouts = program.layouts
+        self._output_types: list[Any] = [program.layouts[slot] for slot in self._output_slots]
+        self._output_types += [None] * (
+            len(self.plan.lowered.graph.outputs) - len(self._output_slots)
+        )
+        self._guarded: dict[int, Any] = constants
+        self._constants = self._pick_constants(constants)
+
+    def sized_for(self, program: Program, integers: Integers) -> "Compiled | None":
+        """This symbolic form for one member of its family, or None if that has other sizes."""
+        sizes = self.plan.fit and self.plan.fit.sizes_for(integers)
+        if not sizes or not self._backend.fits_sizes(self._executable, sizes):
+            return None
+        sized = copy.copy(self)
+        offsets = {i: size.at(sizes) for i, size in self._symbolic}
+        sized._take_sizes(program, sizes, self.plan.constants | offsets)
+        return sized
+
+    def serves(self, request: Request) -> bool:
+        """Whether compiling that request would gain nothing."""
+        own = (
+            self.sized_for(request.program, request.examples[-1].integers)
+            if request.examples
+            else self
+        )
+        return (
+            own is not None
+            and request.outputs <= set(self._output_slots)
+            and all(
+                same_number(request.numbers[i], value)
+                and (i not in request.varying or i in self.plan.varying)
+                for i, value in own._guarded.items()
+            )
+        )
 
     def fits(self, tape: Tape) -> bool:
         """Whether the tape has this form's constants, and needs no result that it omits."""
@@ -88,7 +138,7 @@ class Compiled:
         """Run and settle the tape. False if a check failed: the tape is then still pending."""
         inputs = self._inputs(tape)
         try:
-            returned = execute(self._executable, inputs)
+            returned = execute(self._executable, [*inputs, *self._sizes] if self._sizes else inputs)
             results = self._results(returned, inputs)
             passed = not self._has_flag or bool(self._backend.download(returned[-1]))
         except Exception as error:

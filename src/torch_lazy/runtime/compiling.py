@@ -1,94 +1,134 @@
-"""From a program to its compiled form: lower, decompose, split, and compile or load."""
+"""Getting a graph's compiled form: from the disk, from a worker process, or by compiling here."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import dataclasses
-import itertools
+import functools
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch_lazy import metrics
-from torch_lazy._torch.dispatch import Op
+import torch
+
+from torch_lazy import metrics, worker
 from torch_lazy._torch.modes import no_user_modes
-from torch_lazy.backends import topology
+from torch_lazy._torch.pickling import dumps
 from torch_lazy.backends.base import Backend, Executable
-from torch_lazy.backends.split import Staged, split
-from torch_lazy.config import config
-from torch_lazy.graph import Device, Graph
 from torch_lazy.runtime import disk_cache
-from torch_lazy.runtime.cache import Entry
 from torch_lazy.runtime.compiled import Compiled
-from torch_lazy.trace.lowering.lower import Lowered, lower
-from torch_lazy.trace.operator import operator_for
-from torch_lazy.trace.tape import Tape
+from torch_lazy.runtime.plan import Plan, Request, make_plan
+from torch_lazy.trace.program import Program
 
 if TYPE_CHECKING:
     from torch_lazy.runtime.executor import GraphExecutor
 
-
-def compile_entry(entry: Entry, tape: Tape, backend: Backend, executor: GraphExecutor) -> Compiled:
-    numbers = list(tape.numbers)  # Compiling runs finalizers, and one of them might cut.
-
-    def build(graph: Graph) -> Executable:
-        return _load_or_compile(graph, backend, executor, executor.graph_key(tape.device))
-
-    with no_user_modes():
-        lowered = _lower_for(backend, entry, numbers, tape.device.index, backend.accepts_donations)
-        parts = split(lowered.graph, backend)
-        if parts == [(lowered.graph, True)]:
-            executable = build(lowered.graph)
-        else:
-            # A stage that raises must leave the inputs whole, so stages take no donations.
-            if lowered.graph.donations:
-                lowered = _lower_for(backend, entry, numbers, tape.device.index, donate=False)
-                parts = split(lowered.graph, backend)
-            executable = Staged(lowered.graph, parts, config.backend, backend, build)
-    left_over = [node.op for part, supported in parts if not supported for node in part.nodes]
-    entry.backend_fallbacks = _lines_of(left_over, entry)
-    return Compiled(config.backend, backend, executable, lowered, entry.program, numbers)
+_Stored = tuple[Plan, list[bytes]]
 
 
-def _lines_of(ops: list[Op], entry: Entry) -> list[tuple[str, str]]:
-    """Each op's name, with a line that recorded one of its family, or else the cut's."""
-    lines = collections.defaultdict(list)
-    for each, line in zip(entry.program.instructions, entry.lines, strict=True):
-        lines[each.signature.operator.family].append(line)
-    turns = {family: itertools.cycle(found) for family, found in lines.items()}
-    return [
-        (f"aten::{each.name}", next(turns[each.family]) if each.family in turns else entry.cut_site)
-        for each in map(operator_for, ops)
-    ]
+@dataclass(frozen=True, slots=True)
+class Compiler:
+    """A backend as it was chosen when a graph was cut; the settings may have changed since."""
+
+    name: str
+    backend: Backend
+    executor: GraphExecutor
+    factory: Callable[[], Backend] | None = None
+    """Set if another process could compile in this one's place."""
 
 
-def _lower_for(
-    backend: Backend, entry: Entry, numbers: list[Any], ordinal: int, donate: bool
-) -> Lowered:
-    """The entry's graph on the backend's device, with the decompositions that it wants."""
-    # Its tracer takes a second to import.
-    from torch_lazy.backends.decompose import decompose
-
-    lowered = lower(entry.program, numbers, entry.varying, entry.outputs, entry.dead_inputs, donate)
-    device = topology.hardware_for(backend, ordinal)
-    devices = tuple(Device(*each) for each in backend.compilation_devices(device))
-    graph = dataclasses.replace(lowered.graph, device=device, devices=devices)
-    return dataclasses.replace(lowered, graph=decompose(graph, backend))
+class NotPortable(Exception):
+    """A worker cannot do this compile."""
 
 
-def _load_or_compile(
-    graph: Graph, backend: Backend, executor: GraphExecutor, executor_key: str
-) -> Executable:
-    stores = type(backend).serialize is not Backend.serialize
-    key = disk_cache.key_for(graph, backend, executor_key) if stores else None
-    if key and (payload := disk_cache.load(key)) is not None:
-        with contextlib.suppress(Exception):  # An entry that will not load is replaced.
-            executable = backend.deserialize(payload, graph)
-            metrics.increment("DiskCacheHit")
-            return executable
-    executable = executor.compile(graph, backend)
+def load(key: str, program: Program, compiler: Compiler) -> Compiled | None:
+    """What the disk has under this key. An entry that will not load is as good as none."""
+    if (data := disk_cache.load(key)) is not None:
+        with contextlib.suppress(Exception):
+            return _revived(pickle.loads(data), program, compiler)
+    return None
+
+
+def obtain(request: Request, key: str | None, compiler: Compiler) -> Compiled:
+    """Compile, unless another process that shares the cache has done so, or is about to."""
+    if key is None:
+        return _compile(request, None, compiler)
+    with disk_cache.reserved(key):
+        found = load(key, request.program, compiler)
+        if found is not None and found.serves(request):
+            metrics.increment("DiskCacheHit", len(found.plan.graphs))
+            return found
+        return _compile(request, key, compiler)
+
+
+def _compile(request: Request, key: str | None, compiler: Compiler) -> Compiled:
+    backend = compiler.backend
+    if (data := _ask_worker(request, compiler)) is not None:
+        compiled = _revived(pickle.loads(data), request.program, compiler)
+        metrics.increment("BackendCompile", len(compiled.plan.graphs))
+    else:
+        with no_user_modes():
+            plan = make_plan(request, backend)
+            executables = [_compile_graph(graph, compiler) for graph in plan.graphs]
+            data = _serialized(plan, executables, backend) if key else None
+        compiled = Compiled(compiler.name, backend, plan, executables, request.program)
+    if key and data is not None:
+        disk_cache.store(key, data)
+    return compiled
+
+
+def _compile_graph(graph: Any, compiler: Compiler) -> Executable:
+    executable = compiler.executor.compile(graph, compiler.backend)
     metrics.increment("BackendCompile")
     if not callable(executable):
-        raise TypeError(f"backend {config.backend!r} compiled to {executable!r}, not to a callable")
-    if key and (payload := backend.serialize(executable)) is not None:
-        disk_cache.store(key, payload)
+        raise TypeError(f"backend {compiler.name!r} compiled to {executable!r}, not to a callable")
     return executable
+
+
+def _serialized(plan: Plan, executables: list[Executable], backend: Backend) -> bytes | None:
+    payloads = [backend.serialize(each) for each in executables]
+    return None if None in payloads else dumps((plan, payloads))
+
+
+def _revived(stored: _Stored, program: Program, compiler: Compiler) -> Compiled:
+    plan, payloads = stored
+    with no_user_modes():
+        executables = list(map(compiler.backend.deserialize, payloads, plan.graphs))
+    return Compiled(compiler.name, compiler.backend, plan, executables, program)
+
+
+def _ask_worker(request: Request, compiler: Compiler) -> bytes | None:
+    if worker.local.worker is None or compiler.factory is None:
+        return None
+    try:
+        job = dumps(compiler.factory), dumps(request)
+    except (pickle.PicklingError, AttributeError, TypeError):  # Such as a lambda.
+        return None
+    setting = compiler.backend.cache_key(), torch.get_num_threads()
+    try:
+        return worker.local.worker.call(dumps(functools.partial(_in_worker, *job, *setting)))
+    except NotPortable:
+        return None
+
+
+@functools.cache
+def _backend_from(factory: bytes) -> Backend:
+    return pickle.loads(factory)()
+
+
+def _in_worker(factory: bytes, pickled_request: bytes, cache_key: str, threads: int) -> bytes:
+    torch.set_num_threads(threads)
+    try:
+        # The backend or a custom op may exist only in the user's process.
+        backend, request = _backend_from(factory), pickle.loads(pickled_request)
+    except Exception as error:
+        raise NotPortable from error
+    torch.set_default_dtype(*request.program.default_dtypes)
+    if backend.cache_key() != cache_key:  # The user has configured it in code.
+        raise NotPortable
+    with no_user_modes():
+        plan = make_plan(request, backend)
+        data = _serialized(plan, [backend.compile(graph) for graph in plan.graphs], backend)
+    if data is None:
+        raise NotPortable
+    return pickle.dumps(data)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import collections
+import itertools
 import threading
 import time
 import warnings
@@ -16,13 +18,14 @@ from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import flights, journal, policy
+from torch_lazy.runtime import flights, jobs, journal, policy
 from torch_lazy.runtime.cache import Entry, GraphCache
 from torch_lazy.runtime.compiled import Compiled, InputsLost
 from torch_lazy.runtime.healing import drop_poisoned_state
 from torch_lazy.runtime.interpreter import interpret
 from torch_lazy.runtime.residence import evict
 from torch_lazy.trace.buffer import Failure
+from torch_lazy.trace.operator import operator_for
 from torch_lazy.trace.sites import user_line
 from torch_lazy.trace.tape import Tape, lock, tapes
 
@@ -63,11 +66,11 @@ def cut(tape: Tape, executor: GraphExecutor, cause: str, site: str | None = None
                 tape.release_shells()
                 entry = cache.entry_for(tape, executor_key, site)
             afterwards = [observer(entry, tape) for observer in observers]
-            was_compiled = _run_somehow(entry, tape, backend, executor)
-            _report(entry, cause, site, time.perf_counter() - start, was_compiled)
+            compiled = _run_somehow(entry, tape, backend, executor)
+            _report(entry, cause, site, time.perf_counter() - start, compiled)
             for finish in filter(None, afterwards):
-                finish(was_compiled)
-            _announce(entry, cause, site, was_compiled)
+                finish(compiled is not None)
+            _announce(entry, cause, site, compiled)
 
 
 def raise_failure(tape: Tape) -> None:
@@ -88,17 +91,26 @@ def raise_failure(tape: Tape) -> None:
 
 def _run_somehow(
     entry: Entry, tape: Tape, backend: Backend | None, executor: GraphExecutor
-) -> bool:
-    """Gives whether compiled code produced the results."""
-    try:
-        compiled = backend and policy.compiled_form(entry, tape, backend, executor)
-        if backend and compiled and _run(compiled, entry, tape, backend, executor):
-            return True
-    except Exception as error:
-        _recover(error, entry, tape, backend)
-    else:
+) -> Compiled | None:
+    """Gives the compiled form that produced the results, if one did."""
+    if backend is None:
         _interpret(entry, tape)
-    return False
+        return None
+    compiled = None
+    try:
+        compiled = policy.compiled_form(entry, tape, backend, executor)
+        start = time.perf_counter()
+        has_run = compiled is not None and _run(compiled, entry, tape, backend, executor)
+    except Warning:
+        raise  # The user has made warnings errors. The tape is still pending.
+    except Exception as error:
+        _recover(error, entry, tape, backend, compiled)
+        return None
+    if not has_run:
+        _interpret(entry, tape)
+    if (entry.race or entry.is_candidate) and (has_run or compiled is None) and not tape.done:
+        policy.after_run(entry, time.perf_counter() - start, backend, executor)
+    return compiled if has_run else None
 
 
 def _run(
@@ -128,47 +140,42 @@ def _interpret(entry: Entry, tape: Tape) -> Failure | None:
         return interpret(entry.program, tape, interrupt)
 
 
-def _recover(error: Exception, entry: Entry, tape: Tape, backend: Backend | None) -> None:
+def _recover(
+    error: Exception, entry: Entry, tape: Tape, backend: Backend, compiled: Compiled | None
+) -> None:
     """Compiling or running raised. Get the results from the interpreter, and then report it."""
+    is_shared = compiled is not None and compiled.plan.fit is not None
+    standing = entry.family.standing if is_shared else entry.standing
     if isinstance(error, InputsLost):
-        entry.compiled, entry.compiles_left = None, 0
+        standing.give_up()
         raise error
     if not entry.describes(tape):
         return  # A handler changed the tape under us, and the cut starts again.
     failure = _interpret(entry, tape)
-    if failure is not None and entry.compiled is not None:
+    if failure is not None and compiled is not None:
         return  # The data was at fault, not the backend.
-    entry.compiled, entry.compiles_left = None, 0
-    reason = f"{type(error).__name__}: {error}"
-    summary = reason.partition("\n")[0]
-    journal.note("not compiled", f"graph {entry.number}: {summary}", entry.cut_site)
-    if isinstance(error, BackendUnavailable) and backend is not None:
-        policy.unavailable.add(backend)
-        warnings.warn(f"torch_lazy will interpret every graph: {error}", stacklevel=1)
-    elif config.compile == "blocking":
+    standing.give_up()
+    jobs.note_failure(entry, error)
+    if config.compile == "blocking" and not isinstance(error, BackendUnavailable):
         raise error
-    else:
-        message = (
-            f"backend {config.backend!r} failed on a graph, which will be interpreted: {reason}"
-        )
-        warnings.warn(message, stacklevel=1)
+    jobs.warn_of_failure(error, config.backend, backend)
 
 
-def _report(entry: Entry, cause: str, site: str, seconds: float, was_compiled: bool) -> None:
+def _report(entry: Entry, cause: str, site: str, seconds: float, compiled: Compiled | None) -> None:
     ops = len(entry.program.instructions)
-    how = "compiled" if was_compiled else "interpreted"
+    how = "interpreted" if compiled is None else "compiled"
     journal.logger.debug(
         "graph %d (%d ops) ran %s, cut by %s at %s", entry.number, ops, how, cause, site
     )
     metrics.sample("GraphSize", ops, unit="")
     journal.note("cut", cause, site, seconds)
-    if not was_compiled:
+    if compiled is None:
         entry.seconds += seconds
-    for name, line in _backend_fallbacks(entry, was_compiled):
+    for name, line in _backend_fallbacks(entry, compiled):
         journal.note("backend fallback", name, line)
 
 
-def _announce(entry: Entry, cause: str, site: str, was_compiled: bool) -> None:
+def _announce(entry: Entry, cause: str, site: str, compiled: Compiled | None) -> None:
     misfit, entry.misfit = entry.misfit, None
     if journal.listeners:
         journal.announce("cut", cause, site)
@@ -176,12 +183,24 @@ def _announce(entry: Entry, cause: str, site: str, was_compiled: bool) -> None:
             journal.announce("new graph", str(entry.number), site)
         if misfit:
             journal.announce("recompile", *misfit)
-        for name, line in _backend_fallbacks(entry, was_compiled):
+        for name, line in _backend_fallbacks(entry, compiled):
             journal.announce("fallback", name, line)
 
 
-def _backend_fallbacks(entry: Entry, was_compiled: bool) -> list[tuple[str, str]]:
-    return entry.backend_fallbacks if was_compiled else []
+def _backend_fallbacks(entry: Entry, compiled: Compiled | None) -> list[tuple[str, str]]:
+    """The name of each op left to PyTorch, with a line that recorded one of its family."""
+    if compiled is None or not compiled.left_over:
+        return []
+    if compiled.left_over_lines is None:
+        lines = collections.defaultdict(list)
+        for each, line in zip(entry.program.instructions, entry.lines, strict=True):
+            lines[each.signature.operator.family].append(line)
+        turns = {family: itertools.cycle(found) for family, found in lines.items()}
+        compiled.left_over_lines = [
+            (f"aten::{x.name}", next(turns[x.family]) if x.family in turns else entry.cut_site)
+            for x in map(operator_for, compiled.left_over)
+        ]
+    return compiled.left_over_lines
 
 
 @atexit.register

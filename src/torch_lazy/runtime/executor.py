@@ -11,9 +11,10 @@ import torch
 from torch_lazy import metrics
 from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.registry import current_backend
 from torch_lazy.graph import Graph
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import cutting, flights, journal
+from torch_lazy.runtime import background, cutting, flights, journal, policy
 from torch_lazy.runtime.postpone import postponing
 from torch_lazy.runtime.residence import fetch
 from torch_lazy.trace import shells
@@ -160,6 +161,23 @@ def _overrides(executor: GraphExecutor, name: str) -> bool:
 
 def cut(tape: Tape, cause: str, site: str | None = None) -> None:
     cutting.cut(tape, _current, cause, site)
+
+
+def wait_compiles() -> None:
+    """Queue every graph that has repeated and is not compiled, and wait until they all are.
+
+    It does not cut. A compile that fails leaves its graph on the interpreter, with a warning.
+    """
+    while True:
+        with lock:
+            background.finish_ended()
+            backend = current_backend()
+            if backend is not None:
+                policy.queue_repeated(cutting.cache.entries(), backend, _current)
+            if background.is_idle():
+                return
+        with journal.span("waiting"):
+            background.wait()
 
 
 def wait_for(chosen: Sequence[Tape]) -> None:

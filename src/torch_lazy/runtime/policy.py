@@ -3,78 +3,226 @@
 from __future__ import annotations
 
 import gc
-import time
-import weakref
+import itertools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
 
-from torch_lazy.backends.base import Backend
+from torch_lazy import metrics
+from torch_lazy.backends.base import Backend, BackendUnavailable
+from torch_lazy.backends.registry import factory_named
 from torch_lazy.config import config
-from torch_lazy.runtime import journal
+from torch_lazy.runtime import background, compiling, jobs, journal
 from torch_lazy.runtime.cache import Entry
 from torch_lazy.runtime.compiled import Compiled
-from torch_lazy.runtime.compiling import compile_entry
+from torch_lazy.runtime.compiling import Compiler
+from torch_lazy.runtime.jobs import Job
+from torch_lazy.runtime.standing import Standing
 from torch_lazy.trace.tape import Tape
 
 if TYPE_CHECKING:
     from torch_lazy.runtime.executor import GraphExecutor
 
 MAX_COMPILES_PER_GRAPH = 8
+MAX_COMPILES_PER_FAMILY = 4
 
-unavailable: weakref.WeakSet[Backend] = weakref.WeakSet()
+MEMBERS_TO_FIT = 3
+"""Two examples fit any line, and so cannot tell a size from its square."""
+
+SECONDS_PER_GRAPH = 0.25
+SECONDS_PER_OP = 2e-4
+"""What interpreting must have cost before a compile: a few percent of what that will take."""
+
+DETERMINISTIC = "deterministic algorithms are on, so a compile must not end at a chance moment"
 
 
 def compiled_form(
     entry: Entry, tape: Tape, backend: Backend, executor: GraphExecutor
 ) -> Compiled | None:
-    """The compiled form for this tape, compiling one if that is due. None means: interpret."""
-    if backend in unavailable or tape.done or tape.has_poisoned_input():
+    """The compiled form for this tape. None means: interpret."""
+    entry.race, entry.is_candidate = None, False
+    if backend in jobs.unavailable or tape.done or tape.has_poisoned_input():
         return None
     if entry.program.default_dtypes != {torch.get_default_dtype()}:
         return None
-    if entry.backend is not backend:
-        entry.backend, entry.compiled = backend, None
-        entry.compiles_left = MAX_COMPILES_PER_GRAPH
-    if entry.compiled is not None and entry.compiled.fits(tape):
-        return entry.compiled
-    at_first_sight = config.compile == "blocking" or not backend.may_interpret
-    if entry.sightings == 1 and not at_first_sight:
+    waits = config.compile == "blocking" or not backend.may_interpret
+    if not waits and torch.are_deterministic_algorithms_enabled():
+        if entry.sightings > 1:
+            journal.note("not compiled", DETERMINISTIC, entry.cut_site)
         return None
-    # It has failed, or it changes too often, which is no reason to download a model.
-    given_up = entry.compiles_left <= 0 and (entry.compiled is None or backend.may_interpret)
-    if given_up and config.compile != "blocking":
-        return None
+    setting = backend, torch.get_num_threads()
+    if entry.standing.setting != setting:
+        _start_afresh(entry, setting, _compiler(backend, executor))
+    if background.ended:
+        background.finish_ended()
 
+    compiled = _at_hand(entry, tape, waits)
+    if compiled is None and waits:
+        return _compile_now(entry, tape, _compiler(backend, executor))
+    if compiled is None:
+        entry.is_candidate = _learn(entry, tape)
+        if entry.misfit and not entry.is_candidate:
+            journal.note("not compiled", *entry.misfit)
+            entry.misfit = None
+    elif compiled.race.is_open and not waits:
+        entry.race = compiled.race
+        return None if compiled.race.wants_interpreter else compiled
+    return compiled
+
+
+def after_run(entry: Entry, seconds: float, backend: Backend, executor: GraphExecutor) -> None:
+    """Count what the run has cost, and queue a compile once that justifies one."""
+    if (race := entry.race) is not None:
+        race.enter(seconds, entry.work)
+        if race.is_lost:
+            ratio = f"{race.compiled / race.interpreted:.1f} times the interpreter's time"
+            cause = f"graph {entry.number}: its executable was slower, at {ratio}"
+            journal.note("not compiled", cause, entry.cut_site)
+    if not entry.is_candidate:
+        return
+    own, shared = entry.standing, entry.family.standing
+    for standing in (own, shared):
+        standing.cost += seconds
+        standing.rates.append(seconds / entry.work)
+    price = SECONDS_PER_GRAPH + SECONDS_PER_OP * len(entry.program.instructions)
+    # One shape that takes nearly all the time deserves code of its own.
+    dominates = entry.sightings > 2 and own.cost > 0.75 * shared.cost
+    if shared.cost >= price and not dominates and _suits_symbols(entry, backend):
+        _queue(entry, _compiler(backend, executor), symbolic=True)
+    # Each further shape must cost more, so that many shapes make no storm of compiles.
+    elif entry.sightings > 1 and own.cost >= price * (1 + shared.static_compiles):
+        _queue(entry, _compiler(backend, executor), symbolic=False)
+
+
+def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: GraphExecutor) -> None:
+    """Queue what has repeated and has nothing compiled, whatever it has cost."""
+    compiler = _compiler(backend, executor)
+    for entry in sorted(entries, key=lambda each: -each.last_used):
+        current = entry.standing.setting == (backend, torch.get_num_threads())
+        if not (current and entry.is_candidate) or backend in jobs.unavailable:
+            continue
+        request = Job(entry, compiler, symbolic=False).request()
+        if any(each.serves(request) for each in entry.compiled_forms()):
+            continue
+        if _suits_symbols(entry, backend):
+            _queue(entry, compiler, symbolic=True)
+        elif entry.sightings > 1:
+            _queue(entry, compiler, symbolic=False)
+
+
+def _compiler(backend: Backend, executor: GraphExecutor) -> Compiler:
+    factory = factory_named(config.backend)
+    is_portable = (
+        type(backend).serialize is not Backend.serialize
+        and "__main__" not in (type(backend).__module__, getattr(factory, "__module__", None))
+        and type(executor).compile.__qualname__ == "GraphExecutor.compile"
+    )
+    return Compiler(config.backend, backend, executor, factory if is_portable else None)
+
+
+def _start_afresh(entry: Entry, setting: object, compiler: Compiler) -> None:
+    """With whatever an earlier process has left on the disk."""
+    family = entry.family
+    if family.standing.setting != setting:
+        family.standing, family.disk_key = Standing(setting, MAX_COMPILES_PER_FAMILY), None
+        variants = range(MAX_COMPILES_PER_FAMILY * compiler.backend.accepts_sizes)
+        stored = (_stored(entry, compiler, variant) for variant in variants)
+        family.standing.compiled = [*filter(None, itertools.takewhile(bool, stored))]
+        family.standing.compiles_left -= len(family.standing.compiled)
+    entry.standing = Standing(setting, MAX_COMPILES_PER_GRAPH)
+    if own := _stored(entry, compiler, None):
+        entry.standing.compiled = [own]
+
+
+def _stored(entry: Entry, compiler: Compiler, variant: int | None) -> Compiled | None:
+    key = jobs.disk_key(entry, compiler, variant)
+    compiled = None if key is None else compiling.load(key, entry.program, compiler)
+    if compiled is not None:
+        metrics.increment("DiskCacheHit", len(compiled.plan.graphs))
+        # Its successor must serve the other process too, or the two would take turns to compile.
+        usage = entry.usage if variant is None else entry.family.usage
+        usage.outputs.update(compiled.plan.lowered.output_slots)
+        usage.varying |= compiled.plan.varying
+    return compiled
+
+
+def _at_hand(entry: Entry, tape: Tape, waits: bool) -> Compiled | None:
+    for compiled in entry.compiled_forms():
+        if compiled.fits(tape) and (waits or not compiled.race.is_lost):
+            return compiled
+    return None
+
+
+def _learn(entry: Entry, tape: Tape) -> bool:
+    """Learn from a tape that nothing compiled will run. Gives whether a compile would help."""
+    entry.usage.observe(tape)
+    helps, change = True, None
+    for compiled in entry.compiled_forms():
+        positions, slots = compiled.misfits(tape)
+        entry.usage.varying |= positions
+        change = change or _change(entry, positions, slots)
+        if compiled.race.is_lost:
+            return False
+        if not positions.isdisjoint(compiled.plan.varying):
+            helps = False  # A constant that cannot become an input.
+    entry.family.observe(entry)
+    entry.misfit = change
+    return helps
+
+
+def _suits_symbols(entry: Entry, backend: Backend) -> bool:
+    family = entry.family
+    enough = len(family.examples) >= MEMBERS_TO_FIT
+    return backend.accepts_sizes and enough and family.standing.compiles_left > 0
+
+
+def _queue(entry: Entry, compiler: Compiler, symbolic: bool) -> None:
+    shared = entry.family.standing
+    standing = shared if symbolic else entry.standing
+    if standing.is_queued or shared.is_queued or standing.compiles_left <= 0:
+        return
+    standing.is_queued = True
+    if not symbolic and not standing.compiled:
+        shared.static_compiles += 1
+        shared.cost = max(shared.cost - standing.cost, 0.0)
+    background.submit(Job(entry, compiler, symbolic))
+
+
+def _compile_now(entry: Entry, tape: Tape, compiler: Compiler) -> Compiled | None:
+    standing = entry.standing
+    # It has failed. One that only changes too often is no reason to download a model.
+    if config.compile != "blocking" and standing.compiles_left <= 0 and not standing.compiled:
+        return None
     # Results that only young garbage holds must not become outputs, or what is compiled would
     # depend on when the collector last ran.
     gc.collect(1)
     if not entry.describes(tape):
         return None
-    if entry.compiled is not None and entry.compiled.fits(tape):
-        return entry.compiled
-    change = entry.misfit = _change(entry, entry.compiled, tape) if entry.compiled else None
-    if not entry.observe(tape) and change and not at_first_sight:
-        journal.note("not compiled", *change)  # A constant that cannot become an input.
+    if compiled := _at_hand(entry, tape, waits=True):
+        return compiled
+    if _learn(entry, tape) and _suits_symbols(entry, compiler.backend):
+        job = Job(entry, compiler, symbolic=True)
+        try:
+            job.run()
+        except BackendUnavailable:
+            raise
+        except Exception as error:
+            job.finish(error)
+        else:
+            job.finish(None)
+        if entry.describes(tape) and (compiled := _at_hand(entry, tape, waits=True)):
+            return compiled
+    job = Job(entry, compiler, symbolic=False)
+    job.run()
+    job.finish(None)
+    return standing.compiled[0]
+
+
+def _change(entry: Entry, positions: set[int], slots: set[int]) -> tuple[str, str] | None:
+    """Why a compiled form does not fit, and the line to blame."""
+    if not positions and not slots:
         return None
-
-    entry.compiled = None
-    start = time.perf_counter()
-    with journal.span("compiling", entry.number):
-        entry.compiled = compile_entry(entry, tape, backend, executor)
-    seconds = time.perf_counter() - start
-    journal.logger.info("graph %d took %.2f s to compile", entry.number, seconds)
-    if change:
-        journal.note("recompile", *change, seconds)
-    else:
-        entry.seconds += seconds
-    entry.compiles_left -= 1
-    return entry.compiled
-
-
-def _change(entry: Entry, compiled: Compiled, tape: Tape) -> tuple[str, str]:
-    """Why the compiled form does not fit this tape, and the line to blame."""
-    positions, slots = compiled.misfits(tape)
     for each, line in zip(entry.program.instructions, entry.lines, strict=True):
         name = f"aten::{each.signature.operator.name}"
         for i, slot in enumerate(each.slots):
@@ -83,4 +231,4 @@ def _change(entry: Entry, compiled: Compiled, tape: Tape) -> tuple[str, str]:
                 return f"graph {entry.number}: {what} of {name} changed", line
         if not slots.isdisjoint([*each.results, *each.written]):
             return f"graph {entry.number}: the result of {name} is now kept", line
-    return f"graph {entry.number}: other results are kept", entry.cut_site
+    return None

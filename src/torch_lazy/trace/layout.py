@@ -1,14 +1,16 @@
 """How a tensor reads its storage, apart from the offset."""
 
 import math
+import os
 import threading
 import weakref
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from torch_lazy._torch.tensors import set_lazy_bits
 from torch_lazy.backends import hardware
+from torch_lazy.graph.sizes import NotPolynomial, common_divisor
 
 HARDWARE = torch.device("cpu")
 
@@ -20,8 +22,8 @@ class Layout:
     """
 
     __slots__ = (
-        "__weakref__", "axes", "conj", "dense", "dtype", "extent", "nbytes", "neg", "numel",
-        "plain", "shape", "stride",
+        "__weakref__", "arrangement", "axes", "conj", "dense", "dtype", "extent", "nbytes", "neg",
+        "numel", "parts", "plain", "shape", "stride",
     )  # fmt: skip
 
     dtype: torch.dtype
@@ -39,6 +41,10 @@ class Layout:
     """Whether each element of the extent is read exactly once."""
     plain: bool
     """Dense, and with neither bit set: the only kind of layout that a buffer has."""
+    parts: tuple[str, tuple[int, ...]] | None
+    """Its form and integers, once `forms` has been asked."""
+    arrangement: tuple[Any, ...] | None
+    """The order of its strides, once `precedents` has been asked."""
 
     def __new__(
         cls,
@@ -58,8 +64,12 @@ class Layout:
                 _interned[key] = self
         return self  # type: ignore[return-value]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.dtype, self.shape, self.stride, self.conj, self.neg)
+
     def _derive(self) -> None:
         shape, stride = self.shape, self.stride
+        self.parts = self.arrangement = None
         self.numel = math.prod(shape)
         moving = [d for d in range(len(shape)) if shape[d] > 1 and stride[d]]
         self.axes = tuple(sorted(moving, key=stride.__getitem__, reverse=True))
@@ -101,8 +111,11 @@ class Layout:
         box = []
         outer = total
         for stride, count in [*spans, (1, 1)]:
-            inner = math.gcd(stride, outer)
-            size, start, step = outer // inner, offset % outer // inner, stride // inner
+            inner = common_divisor(stride, outer)
+            try:
+                size, start, step = outer // inner, offset % outer // inner, stride // inner
+            except NotPolynomial:
+                return None
             if start + (count - 1) * step >= size:
                 return None
             if size > 1:
@@ -143,3 +156,7 @@ class Layout:
 
 _interned: "weakref.WeakValueDictionary[tuple[object, ...], Layout]" = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+# A child must not inherit the lock from a thread that it does not have.
+os.register_at_fork(
+    before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+)

@@ -54,6 +54,9 @@ class Operator:
         self._positional = len(self.parameters) - len(self._keywords)
         self._call = dispatch.direct_call(op)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator_for, (self.op,)
+
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         rest = self.parameters[len(args) :]
         return [*args, *(kwargs.get(each.name, each.default) for each in rest)]

@@ -22,7 +22,7 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, op_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.trace import shapes
+from torch_lazy.trace import precedents, shapes
 from torch_lazy.trace.buffer import Buffer
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.operator import Kind, Operator, operator_for
@@ -132,6 +132,7 @@ def forget_signatures() -> None:
         generation += 1
         for each in recorders:
             each.signatures.clear()
+        precedents.forget()
 
 
 def force_fallback(names: set[str]) -> None:

@@ -2,6 +2,7 @@
 
 Small operands go through the hardware's own kernel, filled with placeholder values. That is exact,
 errors and strides included, and quicker than a meta kernel. Large ones go through the meta kernel.
+Either is skipped where an earlier call with other sizes is a precedent.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from torch_lazy.backends import hardware
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.layout import HARDWARE, Layout
 from torch_lazy.trace.operator import Kind, Operator
+from torch_lazy.trace.precedents import pattern_of
 from torch_lazy.trace.signature import Number, Signature
 
 REAL_KERNEL_LIMIT = 1 << 18
@@ -46,6 +48,9 @@ def infer(operator: Operator, arguments: Sequence[Any], numbers: Sequence[Any]) 
             each.dtype in (torch.bool, torch.uint8) for each in layouts[1:]
         ):
             return None
+        pattern = pattern_of(signature)
+        if pattern is not None and pattern.follow() and _within_limits(signature, numbers):
+            return _if_it_fits_in_memory(signature)
         try:
             if operator.has_shape_function:  # Its real kernel is not ours to try out.
                 with fake_tensors():
@@ -54,7 +59,17 @@ def infer(operator: Operator, arguments: Sequence[Any], numbers: Sequence[Any]) 
                 _note_results(signature, *_run_on_placeholders(signature, numbers))
         except Exception:
             return None
-    # Let the allocator refuse at the call what it would refuse later.
+    if pattern is not None:
+        pattern.set_precedent()
+    return _if_it_fits_in_memory(signature)
+
+
+def _within_limits(signature: Signature, numbers: Sequence[Any]) -> bool:
+    return signature.limits is None or signature.within_limits(numbers)
+
+
+def _if_it_fits_in_memory(signature: Signature) -> Signature | None:
+    """Let the allocator refuse at the call what it would refuse later."""
     return None if any(each.nbytes > _MEMORY_BYTES for each in signature.results) else signature
 
 

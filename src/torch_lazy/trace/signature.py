@@ -36,6 +36,7 @@ class Signature:
         "operands",
         "operator",
         "ordinal",
+        "parts",
         "places",
         "resized",
         "result",
@@ -69,6 +70,8 @@ class Signature:
         """Set where a scalar outside this range may be an error, though others were not."""
         self.ordinal = 0
         """Of the device that the call is on."""
+        self.parts: tuple[str, tuple[int, ...]] | None = None
+        """Its form and integers, once `forms` has been asked."""
         self._describe(arguments)
 
     def _describe(self, arguments: Sequence[Any]) -> None:

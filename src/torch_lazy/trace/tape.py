@@ -16,10 +16,11 @@ from torch_lazy.trace.buffer import Buffer, Failure, Resident
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.signature import Signature
 
-MAX_CODE_LENGTH = 300_000
-"""About 100,000 ops: a program that never reads must not fill the memory with its tape."""
+MAX_CODE_LENGTH = 60_000
+"""About 20,000 ops: a program that never reads must not fill the memory with its tape."""
 
-MAX_UPLOADED_BYTES = 1 << 30
+MAX_UPLOADED_BYTES = 256 << 20
+"""Nor with the uploads and random draws that the tape holds on to."""
 
 DEAD = ref(Buffer(Layout.flat(0), torch.device("lazy", 0)))
 _ONE_DEAD: tuple[ref[Buffer], ...] = (DEAD,)
@@ -33,9 +34,9 @@ class Tape:
     """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
 
     __slots__ = (
-        "arrivals", "before_release", "branch", "buffers", "code", "device", "done", "in_flight",
-        "kept", "limit", "numbers", "replayed", "root", "shells", "sites", "stale", "started",
-        "step_site", "unraised", "uploaded", "values",
+        "arrivals", "before_release", "branch", "buffers", "code", "countdown", "device", "done",
+        "in_flight", "kept", "limit", "numbers", "replayed", "root", "shells", "sites", "stale",
+        "started", "step_site", "unraised", "uploaded", "values",
     )  # fmt: skip
 
     when_full: ClassVar[Callable[["Tape"], None]]
@@ -57,7 +58,9 @@ class Tape:
 
     def clear(self) -> None:
         self.limit = MAX_CODE_LENGTH
-        """Once `code` is longer than this, the next op cuts first."""
+        """Once `code` is longer than this, the next op calls `when_full` first."""
+        self.countdown: Any = None
+        """For that function's own use."""
         self.step_site: str | None = None
         """The line of the `optimizer.step()` that lowered the limit, if one did."""
         self.uploaded = 0

@@ -20,6 +20,7 @@ from torch_lazy._torch.decompositions import functional_decompositions
 from torch_lazy._torch.dispatch import Op, overloads_of, schema_of
 from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.topology import default_device
 from torch_lazy.backends.xla.dtypes import TO_JAX, TO_TORCH
 from torch_lazy.backends.xla.executable import XlaExecutable, to_stablehlo
 from torch_lazy.backends.xla.lower import can_lower, exact_numerics
@@ -47,6 +48,11 @@ class XlaBackend(Backend):
             kind = "cuda" if each.platform == "gpu" else each.platform
             found[Device(kind, sum(known.type == kind for known in found))] = each
         return found
+
+    @property
+    def may_interpret(self) -> bool:
+        """On the host, bringing data back is only a copy."""
+        return default_device().type == "cpu"
 
     def compile(self, graph: Graph) -> Executable:
         with metrics.timed("XlaLowerTime"):

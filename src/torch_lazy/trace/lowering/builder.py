@@ -10,14 +10,15 @@ import torch
 
 from torch_lazy._torch.dispatch import Op, aten
 from torch_lazy.graph.node import Node, Value, map_values, needed_nodes, values_in
-from torch_lazy.graph.types import fake_results
+from torch_lazy.graph.types import result_types
 from torch_lazy.trace.layout import HARDWARE
 
 
 class Builder:
     """Nodes in order. The helpers add nothing where they would change nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Sequence[int] = ()) -> None:
+        self.symbols = tuple(symbols)
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self._ids = itertools.count()
@@ -43,7 +44,7 @@ class Builder:
         typed = map_values(lambda value: (value.dtype, value.shape), (args, [*kwargs.items()]))
         key = f"{op}{typed}"
         if key not in self._types:
-            self._types[key] = fake_results(op, tuple(args), kwargs)
+            self._types[key] = result_types(op, tuple(args), kwargs, self.symbols)
         return self._types[key]
 
     def call(self, op: Op, *args: Any, **kwargs: Any) -> Value:

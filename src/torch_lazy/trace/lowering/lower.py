@@ -58,20 +58,24 @@ def lower(
     outputs: Collection[int],
     dead_inputs: Collection[int],
     donate: bool,
+    symbols: Sequence[int] = (),
 ) -> Lowered:
     """The pure graph that computes the slots in `outputs`.
 
     `numbers` are one tape's, and `varying` the positions that have differed between tapes.
+    `symbols` has an example of each symbol in the program's sizes.
     """
-    lowering = _Lowering(program, numbers, varying)
+    lowering = _Lowering(Builder(symbols), program, numbers, varying)
     for instruction in program.instructions:
         lowering.run(instruction)
     return lowering.finish(sorted(outputs), dead_inputs, donate)
 
 
 class _Lowering:
-    def __init__(self, program: Program, numbers: Sequence[Any], varying: Collection[int]) -> None:
-        self.b = b = Builder()
+    def __init__(
+        self, b: Builder, program: Program, numbers: Sequence[Any], varying: Collection[int]
+    ) -> None:
+        self.b = b
         self.layouts = layouts = program.layouts
         self.numbers = Numbers(b, numbers, varying)
         self.checks = checks.Checks(b)
@@ -239,6 +243,7 @@ class _Lowering:
                 *[(1,)] * len(vectors),
             ),
             donations=types.MappingProxyType({i: place[value] for i, value in donors.items()}),
+            symbols=b.symbols,
         )
         return Lowered(
             graph=graph,

@@ -128,7 +128,7 @@ def _compare(c: Call) -> Value:
     first, second = (
         each.example
         if isinstance(each, Scalar)
-        else torch.empty(each.shape, dtype=each.dtype, device="meta")
+        else torch.empty([1] * len(each.shape), dtype=each.dtype, device="meta")
         for each in (c.arguments["self"], c.arguments["other"])
     )
     common = torch.result_type(first, second)

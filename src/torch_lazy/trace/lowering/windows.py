@@ -35,7 +35,7 @@ def read(b: Builder, contents: Contents, window: Layout, offset: int | Value) ->
 
 def _read(b: Builder, contents: Contents, window: Layout, offset: int | Value) -> Value:
     value = _elements(b, contents, window.dtype)
-    box = window.grid(value.shape[0], offset) if isinstance(offset, int) else None
+    box = None if isinstance(offset, Value) else window.grid(value.shape[0], offset)
     if box is None:
         value = b.call(aten.index.Tensor, value, [_addresses(b, window, offset)])
     else:
@@ -59,7 +59,7 @@ def write(
         return Contents(new, Layout(window.dtype, window.shape, window.stride))
     new = b.permute(new, _storage_order(window))
     value = _elements(b, contents, window.dtype)
-    box = window.grid(value.shape[0], offset) if isinstance(offset, int) else None
+    box = None if isinstance(offset, Value) else window.grid(value.shape[0], offset)
     if box is None:
         addresses = _addresses(b, window, offset)
         value = b.call(aten.index_put.default, value, [addresses], b.reshape(new, addresses.shape))
@@ -111,11 +111,12 @@ def _packed(b: Builder, value: Value) -> Value:
 
 def _addresses(b: Builder, window: Layout, offset: int | Value) -> Value:
     """Where each distinct element of the window lies in the storage, outermost dimension first."""
-    addresses = b.full((1,), offset, torch.int64) if isinstance(offset, int) else offset
+    addresses = offset if isinstance(offset, Value) else b.full((1,), offset, torch.int64)
     addresses = b.reshape(addresses, (1,))
     for i, d in enumerate(window.axes):
         size, stride = window.shape[d], window.stride[d]
-        steps = b.call(aten.arange.start_step, 0, size * stride, stride, device=HARDWARE)
+        steps = b.call(aten.arange.default, size, device=HARDWARE)
+        steps = steps if stride == 1 else b.call(aten.mul.Tensor, steps, stride)
         steps = b.reshape(steps, (size, *[1] * (len(window.axes) - i - 1)))
         addresses = b.call(aten.add.Tensor, addresses, steps)
     return addresses

@@ -1,0 +1,117 @@
+"""The backend contract, on Inductor's code generator."""
+
+import functools
+import marshal
+import os
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_lazy import worker
+from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.modes import no_user_modes
+from torch_lazy._torch.pickling import dumps
+from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
+from torch_lazy.backends.inductor.executable import SUPPLIED, Built, InductorExecutable
+from torch_lazy.backends.inductor.faults import gets_wrong, reworded
+from torch_lazy.backends.inductor.linking import take_apart
+from torch_lazy.graph import Graph, Node
+from torch_lazy.graph.sizes import sizes_at
+
+_OPTIONS = {
+    # Round to bfloat16 and float16 wherever eager does.
+    "emulate_precision_casts": True,
+    # It folds `x * 0` to zeros, which loses the NaN that an infinite `x` gives.
+    "joint_graph_constant_folding": False,
+    # Without these, an ATen kernel whose strides differ from its meta kernel's is misread.
+    "size_asserts": True,
+    # We take the Python wrapper's text, and build the kernels in it ourselves.
+    "cpp_wrapper": False,
+    "compile_threads": 1,
+}
+
+
+class InductorBackend(Backend):
+    accepts_donations = True
+    accepts_sizes = True
+
+    def supports(self, node: Node) -> bool:
+        # A worker does not know the user's custom ops.
+        return node.op.namespace == "aten" and not gets_wrong(node)
+
+    def compile(self, graph: Graph) -> Executable:
+        if worker.local.worker is None:
+            return InductorExecutable(_build(graph), graph)
+        # Never on a thread beside the user's: Inductor patches PyTorch and rewinds its generator.
+        setting = torch.get_num_threads(), torch.get_default_dtype()
+        job = functools.partial(_build_in_worker, graph, *setting)
+        return InductorExecutable(worker.local.worker.call(dumps(job)), graph)
+
+    def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
+        return isinstance(executable, InductorExecutable) and executable.fits(sizes)
+
+    def serialize(self, executable: Executable) -> bytes | None:
+        # A subclass or an executor may have wrapped it.
+        return pickle.dumps(executable.built) if type(executable) is InductorExecutable else None
+
+    def deserialize(self, payload: bytes, graph: Graph) -> Executable:
+        return InductorExecutable(pickle.loads(payload), graph)
+
+    def cache_key(self) -> str:
+        return _settings()
+
+
+@functools.cache
+def _settings() -> str:
+    """Inductor's variables, less those that change no code. It reads them once, as we do."""
+    ignored = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS")
+    names = [x for x in os.environ if x.startswith("TORCHINDUCTOR_") and x not in ignored]
+    return repr([(name, os.environ[name]) for name in sorted(names)])
+
+
+def _build(graph: Graph) -> Built:
+    # This takes seconds, which a program that compiles nothing should not pay.
+    from torch_lazy._torch import inductor
+
+    if not inductor.has_cpp_compiler():
+        raise BackendUnavailable(
+            "Inductor needs a C++ compiler and found none; install g++ or name one in CXX"
+        )
+
+    def make_inputs(symbols: Sequence[Any]) -> list[torch.Tensor]:
+        return [
+            torch.empty_strided(*sizes_at((value.shape, stride), symbols), dtype=value.dtype)
+            for value, stride in zip(graph.inputs, graph.input_strides, strict=True)
+        ]
+
+    code = inductor.generate(_writing_in_place(graph), make_inputs, graph.symbols, _OPTIONS)
+    python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
+    bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
+    library = None if cpp is None else inductor.build_library(cpp)
+    return Built(bytecode, library, kernels, code.constants, code.guards)
+
+
+def _build_in_worker(graph: Graph, threads: int, default_dtype: torch.dtype) -> bytes:
+    torch.set_num_threads(threads)
+    torch.set_default_dtype(default_dtype)
+    with no_user_modes():
+        return pickle.dumps(_build(graph))
+
+
+def _writing_in_place(graph: Graph) -> torch.fx.GraphModule:
+    """The graph with each donated output copied into its donor, and no longer returned.
+
+    Inductor turns such a final copy into a store by the kernel that computes the value.
+    """
+    module = reworded(graph).to_fx()
+    inputs = module.graph.find_nodes(op="placeholder")
+    end = module.graph.output_node()
+    outputs = list(end.args[0])  # type: ignore[arg-type]
+    with module.graph.inserting_before(end):
+        for output, donor in graph.donations.items():
+            module.graph.call_function(aten.copy_.default, (inputs[donor], outputs[output]))
+    end.args = (tuple(node for i, node in enumerate(outputs) if i not in graph.donations),)
+    module.recompile()
+    return module

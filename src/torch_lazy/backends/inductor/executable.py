@@ -1,0 +1,61 @@
+"""Running what Inductor generated, without importing Inductor."""
+
+import ctypes
+import marshal
+import math
+import tempfile
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.kernel_support import DATA_POINTER_FUNCTION
+from torch_lazy.backends.inductor import externs
+from torch_lazy.graph import Graph
+
+SUPPLIED = ("extern_kernels",)
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    """An executable as data."""
+
+    bytecode: bytes
+    library: bytes | None
+    kernels: dict[str, int]
+    """Each kernel's name in the bytecode, and its number in the library."""
+    constants: dict[str, torch.Tensor]
+    guards: str
+
+
+class InductorExecutable:
+    def __init__(self, built: Built, graph: Graph) -> None:
+        self.built = built
+        self._donations = sorted(graph.donations.items())
+        self._guards = compile(built.guards, "<guards>", "eval")
+        namespace = {"extern_kernels": externs.Kernels(), **built.constants, **_kernels(built)}
+        exec(marshal.loads(built.bytecode), namespace)
+        self._call: Any = namespace["call"]
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        outputs = list(self._call(list(inputs)))
+        for output, donor in self._donations:
+            outputs.insert(output, inputs[donor])
+        return outputs
+
+    def fits(self, sizes: Sequence[int]) -> bool:
+        symbols = {f"t{i}": size for i, size in enumerate(sizes)}
+        return bool(eval(self._guards, {"L": symbols, "math": math, "torch": torch}))
+
+
+def _kernels(built: Built) -> dict[str, types.BuiltinFunctionType]:
+    if built.library is None:
+        return {}
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(built.library)
+        file.flush()
+        look_up = ctypes.PyDLL(file.name).kernel_number
+    look_up.argtypes, look_up.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.py_object
+    return {name: look_up(number, DATA_POINTER_FUNCTION) for name, number in built.kernels.items()}

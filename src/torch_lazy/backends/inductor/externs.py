@@ -1,0 +1,18 @@
+"""The library calls in Inductor's code: matrix products and convolutions."""
+
+from typing import Any
+
+import torch
+
+
+class Kernels:
+    mm = staticmethod(torch.mm)
+    bmm = staticmethod(torch.bmm)
+    addmm = staticmethod(torch.addmm)
+    baddbmm = staticmethod(torch.baddbmm)
+    convolution = staticmethod(torch.convolution)
+
+    def __getattr__(self, name: str) -> Any:
+        from torch_lazy._torch import inductor
+
+        return inductor.extern_kernel(name)

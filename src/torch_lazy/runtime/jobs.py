@@ -1,0 +1,124 @@
+"""One compile of a graph or of its family, from the request to the swap."""
+
+import hashlib
+import time
+import warnings
+import weakref
+
+from torch_lazy.backends import topology
+from torch_lazy.backends.base import Backend, BackendUnavailable
+from torch_lazy.config import config
+from torch_lazy.graph import Device
+from torch_lazy.runtime import compiling, disk_cache, journal
+from torch_lazy.runtime.cache import Entry
+from torch_lazy.runtime.compiled import Compiled
+from torch_lazy.runtime.compiling import Compiler
+from torch_lazy.runtime.plan import Example, Request
+from torch_lazy.trace.tape import lock
+
+unavailable: weakref.WeakSet[Backend] = weakref.WeakSet()
+
+
+class Job:
+    def __init__(self, entry: Entry, compiler: Compiler, symbolic: bool) -> None:
+        self.entry, self.compiler, self.symbolic = entry, compiler, symbolic
+        self.standing = entry.family.standing if symbolic else entry.standing
+        self.change = entry.misfit
+        """Why an earlier compiled form will not do, and the line to blame."""
+        self._devices = _devices(compiler.backend, entry.ordinal)
+        self._key = disk_key(entry, compiler, len(self.standing.compiled) if symbolic else None)
+        self._compiled: Compiled | None = None
+        self._seconds = 0.0
+
+    @property
+    def cost(self) -> float:
+        return self.standing.cost
+
+    def request(self) -> Request:
+        """Made when the compile starts, with all that has been learnt until then."""
+        entry = self.entry
+        usage = entry.family.usage if self.symbolic else entry.usage
+        with lock:
+            numbers = entry.usage.numbers or []
+            others = [x for x in entry.family.examples if x.integers != entry.integers]
+            return Request(
+                entry.program,
+                numbers,
+                frozenset(usage.varying),
+                frozenset(usage.outputs),
+                frozenset(usage.dead_inputs),
+                devices=self._devices,
+                examples=[*others, Example(entry.integers, numbers)] if self.symbolic else (),
+                interpreted=min(self.standing.rates, default=None),
+            )
+
+    def run(self) -> None:
+        start = time.perf_counter()
+        with journal.span("compiling", self.entry.number):
+            self._compiled = compiling.obtain(self.request(), self._key, self.compiler)
+        self._seconds = time.perf_counter() - start
+
+    def finish(self, error: BaseException | None) -> None:
+        entry, standing = self.entry, self.standing
+        standing.is_queued, standing.cost = False, 0.0
+        if error is not None and self.symbolic and not isinstance(error, BackendUnavailable):
+            standing.compiles_left = 0  # Its members can still be compiled one by one.
+            note_failure(entry, error, "for symbolic sizes, ")
+        elif error is not None:
+            standing.compiles_left = 0
+            note_failure(entry, error)
+            warn_of_failure(error, self.compiler.name, self.compiler.backend)
+        else:
+            assert self._compiled is not None
+            standing.compiles_left -= 1
+            standing.compiled = [*standing.compiled * self.symbolic, self._compiled]
+            journal.logger.info("graph %d took %.2f s to compile", entry.number, self._seconds)
+            if self.change:
+                journal.note("recompile", *self.change, self._seconds)
+            else:
+                entry.seconds += self._seconds
+
+
+def note_failure(entry: Entry, error: BaseException, prefix: str = "") -> None:
+    summary = _reason(error).partition("\n")[0]
+    journal.note("not compiled", f"graph {entry.number}: {prefix}{summary}", entry.cut_site)
+
+
+def warn_of_failure(error: BaseException, name: str, backend: Backend) -> None:
+    if not isinstance(error, BackendUnavailable):
+        message = f"backend {name!r} failed on a graph, which will be interpreted: "
+        warnings.warn(message + _reason(error), stacklevel=1)
+    elif backend not in unavailable:
+        unavailable.add(backend)
+        warnings.warn(f"torch_lazy will interpret every graph: {error}", stacklevel=1)
+
+
+def _reason(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _devices(backend: Backend, ordinal: int) -> tuple[Device, tuple[Device, ...]]:
+    device = topology.hardware_for(backend, ordinal)
+    return device, tuple(Device(*each) for each in backend.compilation_devices(device))
+
+
+def disk_key(entry: Entry, compiler: Compiler, variant: int | None) -> str | None:
+    """Of the entry's own compiled form, or of one of its family's. None if nothing is stored."""
+    backend, family = compiler.backend, entry.family
+    if type(backend).serialize is Backend.serialize:
+        return None
+    if family.disk_key is None:
+        family.disk_key = disk_cache.key_for(
+            {
+                "graph": hashlib.sha256(repr(family.form).encode()).hexdigest(),
+                "devices": (config.device_type, _devices(backend, entry.ordinal)),
+                "backend": (compiler.name, type(backend).__qualname__, backend.cache_key()),
+                "executor": family.executor_key,
+            }
+        )
+    if variant is not None:
+        return f"{family.disk_key}-sizes{variant}"
+    # Only the distinct integers are spelled out: this is on the path of every new shape.
+    distinct = {each: i for i, each in enumerate(dict.fromkeys(entry.integers))}
+    integers = repr(([*distinct], [distinct[each] for each in entry.integers]))
+    return f"{family.disk_key}-{hashlib.sha256(integers.encode()).hexdigest()[:32]}"

@@ -1,0 +1,298 @@
+"""No step waits for a compiler, whatever becomes of the compile."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import LAZY, CheckingBackend, assert_same, count, ramp, run_script, use
+from portable_backend import Portable
+
+import torch_lazy
+from torch_lazy import config, explain, wait_compiles
+from torch_lazy.runtime import background, policy, race
+from torch_lazy.runtime.race import Race
+
+TESTS = str(Path(__file__).parent)
+
+
+def steps(times, op=torch.cos):
+    for _ in range(times):
+        assert_same(op(ramp(3).to(LAZY)), op(ramp(3)))
+
+
+def install(backend):
+    torch_lazy.register_backend("mine", backend)
+    use("mine", compile="background")
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.fixture(scope="module")
+def orders(tmp_path_factory):
+    """One file for the module, since a worker keeps the variables that it started with."""
+    path = tmp_path_factory.mktemp("portable") / "orders"
+    background._queue.worker.stop()
+    os.environ["PORTABLE_ORDERS"] = str(path)
+    yield path
+    del os.environ["PORTABLE_ORDERS"]
+
+
+@pytest.fixture
+def order(orders):
+    """Installs the portable backend with an order. Gives a function that reads its log."""
+    log = orders.with_suffix(".log")
+
+    def give(order):
+        orders.write_text(order)
+        log.write_text("")
+        install(Portable)
+        return lambda: [[*map(int, line.split())] for line in log.read_text().splitlines()]
+
+    return give
+
+
+class Gated(CheckingBackend):
+    gate = threading.Event()
+
+    def compile(self, graph):
+        assert self.gate.wait(120)
+        return super().compile(graph)
+
+
+def test_steps_go_on_while_a_compile_does_and_then_run_its_result(monkeypatch):
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", -1)
+    Gated.gate.clear()
+    install(Gated)
+    steps(1, torch.sin)
+    steps(5)
+    assert (count("ExecuteInterpreted"), count("BackendCompile")) == (6, 0)
+    Gated.gate.set()
+    background.wait()
+    steps(2)
+    assert (count("ExecuteCompiled"), count("BackendCompile")) == (2, 1)
+
+
+def test_a_graph_that_has_cost_little_waits_for_wait_compiles():
+    use("checking", compile="background")
+    steps(1, torch.sin)
+    steps(3)
+    background.wait()
+    assert count("BackendCompile") == 0
+    wait_compiles()
+    wait_compiles()
+    assert [graph.nodes[0].op for graph in CheckingBackend.graphs] == [torch.ops.aten.cos.default]
+
+
+def test_the_costliest_graph_goes_first(monkeypatch):
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", -1)
+    Gated.gate.clear()
+    install(Gated)
+    steps(2, torch.neg)
+    until(lambda: not background._queue.waiting)
+    steps(2, torch.sin)
+    steps(2, torch.cos)
+    background._queue.waiting[1].standing.cost += 100
+    Gated.gate.set()
+    wait_compiles()
+    assert [graph.nodes[0].op.name() for graph in CheckingBackend.graphs] == [
+        f"aten::{name}" for name in ("neg", "cos", "sin")
+    ]
+
+
+def test_an_importable_backend_compiles_in_a_process_of_lower_priority(order):
+    log = order("work")
+    steps(2)
+    wait_compiles()
+    steps(1)
+    ((niceness, pid),) = log()
+    assert pid != os.getpid() and niceness >= min(os.nice(0) + 10, 19)
+    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, 1)
+
+
+def test_what_cannot_be_serialised_compiles_on_a_thread(order):
+    log = order("keep")
+    steps(2)
+    wait_compiles()
+    steps(1)
+    assert log()[-1][1] == os.getpid() and count("ExecuteCompiled") == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("raise", "no such instruction"), ("crash", "killed by signal 9")]
+)
+def test_a_failed_compile_leaves_the_graph_on_the_interpreter(order, orders, fault, words):
+    log = order(fault)
+    steps(2)
+    with pytest.warns(UserWarning, match=words):
+        wait_compiles()
+    steps(2)
+    wait_compiles()
+    assert len(log()) == 1 and count("ExecuteCompiled") == 0
+    assert words in str(explain())
+    orders.write_text("work")
+    steps(2, torch.sin)
+    wait_compiles()
+    assert count("BackendCompile") == 1
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def test_a_compile_that_runs_out_of_time_is_killed_with_its_children(order, orders, monkeypatch):
+    log = order("work")
+    steps(2, torch.sin)
+    wait_compiles()  # So that the worker's start is not what takes the time.
+    orders.write_text("hang")
+    monkeypatch.setattr(config, "compile_timeout", 3)
+    steps(2)
+    with pytest.warns(UserWarning, match="ran out of time"):
+        wait_compiles()
+    until(lambda: not any(map(is_alive, log()[1][1:])))
+    assert "ran out of time" in str(explain())
+
+
+def test_a_compile_on_a_thread_runs_out_of_time_too(monkeypatch):
+    monkeypatch.setattr(config, "compile_timeout", 0.1)
+    Gated.gate.clear()
+    install(Gated)
+    steps(2)
+    with pytest.warns(UserWarning, match="ran out of time"):
+        wait_compiles()
+    Gated.gate.set()
+    steps(1)
+    assert count("ExecuteCompiled") == 0
+
+
+def test_a_slower_executable_is_dropped(monkeypatch):
+    class Slow(torch_lazy.Backend):
+        def compile(self, graph):
+            module = graph.to_fx()
+            return lambda *inputs: time.sleep(0.1) or module(*inputs)
+
+    monkeypatch.setattr(race, "SLACK_SECONDS", 0)
+    install(Slow)
+    steps(2)
+    wait_compiles()
+    steps(20)
+    wait_compiles()
+    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, 2 * race.HEATS)
+    assert "its executable was slower" in str(explain())
+
+
+def test_an_executable_that_only_met_a_busy_machine_is_kept(monkeypatch):
+    monkeypatch.setattr(race, "SLACK_SECONDS", 0)
+    heat = Race(interpreted=1.0)
+    while heat.is_open:
+        heat.enter(4.0 if heat.wants_interpreter else 2.0, work=1)
+    assert not heat.is_lost
+
+
+def test_deterministic_results_do_not_depend_on_a_compile():
+    use("checking", compile="background")
+    steps(2)
+    wait_compiles()
+    torch.use_deterministic_algorithms(True)
+    try:
+        steps(3)
+        steps(3, torch.sin)
+        wait_compiles()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, 0)
+    assert "deterministic algorithms are on" in str(explain())
+
+
+def test_inductor_never_compiles_beside_the_users_code():
+    """It would rewind the generator. An executor's own `compile` runs on a thread."""
+    done = run_script(
+        """
+        import sys, torch, torch_lazy
+
+        class Logging(torch_lazy.GraphExecutor):
+            def compile(self, graph, backend):
+                print("compiling")
+                return backend.compile(graph)
+
+        torch_lazy.register_executor(Logging())
+        for _ in range(3):
+            print((torch.ones(3).to("lazy") * 2).tolist())
+            torch_lazy.wait_compiles()
+        print(torch_lazy.metrics.counter_value("ExecuteCompiled"))
+        print("torch._inductor.compile_fx" in sys.modules)
+        """
+    )
+    twos = "[2.0, 2.0, 2.0]"
+    assert done.stdout.splitlines() == [twos, twos, "compiling", twos, "1", "False"]
+
+
+UNGUARDED = f"""
+import os, sys, time
+sys.path.append({TESTS!r})
+import torch, torch_lazy, portable_backend
+from torch_lazy.runtime import policy
+
+policy.SECONDS_PER_GRAPH = -1
+torch_lazy.register_backend("portable", portable_backend.Portable)
+torch_lazy.config.backend = "portable"
+print("started", flush=True)
+for _ in range(2):
+    torch.ones(3).to("lazy").cos().cpu()
+"""
+
+
+def start(tmp_path, ending):
+    script = tmp_path / f"script{len(list(tmp_path.iterdir()))}.py"
+    script.write_text(UNGUARDED + textwrap.dedent(ending))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, script], **pipes)
+
+
+@pytest.mark.parametrize("end", ["exit", "SIGKILL"])
+def test_no_worker_outlives_its_parent_or_holds_up_its_exit(order, tmp_path, end):
+    log = order("hang")
+    # A forked child, such as a DataLoader's, must not keep the worker alive.
+    ending = f"""
+        input()
+        if not os.fork():
+            os.close(1)
+            sys.stdin.read()
+            os._exit(0)
+        print("forked", flush=True)
+        time.sleep(600 * {end == "SIGKILL"})
+    """
+    with start(tmp_path, ending) as parent:
+        until(log)
+        print(file=parent.stdin, flush=True)
+        assert [parent.stdout.readline() for _ in range(2)] == ["started\n", "forked\n"]
+        if end == "SIGKILL":
+            parent.kill()
+        assert parent.wait(60) == {"exit": 0, "SIGKILL": -signal.SIGKILL}[end]
+        until(lambda: not any(map(is_alive, log()[0][1:])))
+
+
+def test_processes_that_share_a_cache_compile_once_between_them(order, tmp_path):
+    log = order("dawdle")
+    ending = """
+        torch_lazy.wait_compiles()
+        torch.ones(3).to("lazy").cos().cpu()
+        print(torch_lazy.metrics.counter_value("ExecuteCompiled"))
+    """
+    pair = [start(tmp_path, ending) for _ in range(2)]
+    assert all(each.communicate()[0].split()[1:] in (["1"], ["3"]) for each in pair)
+    assert len(log()) == 1

@@ -1,0 +1,124 @@
+"""Executables kept between processes."""
+
+import errno
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import LAZY, assert_same, count, ramp, run_script, use
+
+import torch_lazy
+from torch_lazy import config
+from torch_lazy.runtime import cutting
+
+
+class Storing(torch_lazy.Backend):
+    version = "1"
+
+    def compile(self, graph):
+        return graph.to_fx()
+
+    def serialize(self, executable):
+        return executable.code.encode()
+
+    def deserialize(self, payload, graph):
+        assert payload == graph.to_fx().code.encode()
+        return graph.to_fx()
+
+    def cache_key(self):
+        return self.version
+
+
+@pytest.fixture(autouse=True)
+def backend():
+    torch_lazy.register_backend("storing", Storing)
+    use("storing")
+    return torch_lazy.get_backend("storing")
+
+
+def entries():
+    return list(config.cache_dir.glob("*.executable"))
+
+
+def compiles_and_hits(program=lambda x: x.cos() * 2.5):
+    """As a new process would see them."""
+    cutting.cache.clear()
+    torch_lazy.metrics.reset()
+    assert_same(program(ramp(4).to(LAZY)), program(ramp(4)))
+    return count("BackendCompile"), count("DiskCacheHit")
+
+
+def test_it_serves_the_same_backend_and_rebuilds_damage(backend):
+    config.cache_dir /= "new"
+    assert [compiles_and_hits(), compiles_and_hits()] == [(1, 0), (0, 1)]
+    (entry,) = entries()
+    assert (config.cache_dir.stat().st_mode | entry.stat().st_mode) & 0o077 == 0
+    entry.write_bytes(entry.read_bytes()[:-3])
+    assert [compiles_and_hits(), compiles_and_hits()] == [(1, 0), (0, 1)]
+    backend.version = "2"
+    assert compiles_and_hits() == (1, 0)
+
+
+def test_an_entry_with_other_constants_is_generalised_once():
+    counts = [compiles_and_hits(lambda x, i=i: x[i] + 1)[0] for i in (0, 1, 2, 0)]
+    assert counts == [1, 1, 0, 0]
+
+
+def test_a_shared_folder_is_refused():
+    compiles_and_hits()
+    config.cache_dir.chmod(0o777)
+    with pytest.warns(UserWarning, match="others can write"):
+        assert compiles_and_hits() == (1, 0)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_costs_a_warning_and_leaves_nothing(monkeypatch, number):
+    def refuse(*args):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.warns(UserWarning, match=os.strerror(number)):
+        assert compiles_and_hits() == (1, 0)
+    assert [each.name for each in config.cache_dir.iterdir()] == ["lock"]
+
+
+def test_what_has_gone_unused_longest_is_evicted(monkeypatch):
+    compiles_and_hits(torch.sin)
+    (first,) = entries()
+    monkeypatch.setattr(config, "cache_bytes", first.stat().st_size * 2.5)
+    compiles_and_hits(torch.cos)
+    for entry in entries():
+        os.utime(entry, (0, 0))
+    assert [compiles_and_hits(x)[0] for x in (torch.sin, torch.tan, torch.sin)] == [0, 1, 0]
+    assert len(entries()) == 2
+
+
+def test_the_commands_show_it_and_clear_only_its_entries():
+    def command(action):
+        line = [sys.executable, "-m", "torch_lazy", "cache", action]
+        return subprocess.run(line, capture_output=True, text=True, check=True).stdout
+
+    compiles_and_hits()
+    (config.cache_dir / "notes.txt").touch()
+    assert f"{config.cache_dir}\nHolds: 1 executable," in command("info")
+    assert "Removed 1 executable" in command("clear")
+    assert not entries() and (config.cache_dir / "notes.txt").exists()
+
+
+def test_a_second_process_runs_inductors_code_from_its_first_step_without_a_compiler(tmp_path):
+    script = """
+        import sys, torch, torch_lazy
+
+        for _ in range(3):
+            x = (torch.ones(4, 4).to("lazy") * 2).mm(torch.ones(4, 4).to("lazy")).relu()
+            assert x.sum().item() == 128
+            del x
+            torch_lazy.wait_compiles()
+        names = "BackendCompile", "DiskCacheHit", "ExecuteCompiled"
+        print(*map(torch_lazy.metrics.counter_value, names), "torch._inductor.graph" in sys.modules)
+    """
+    assert run_script(script).stdout == "1 None 1 False\n"
+    second = run_script(script, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), CXX="missing")
+    assert second.stdout == "None 1 3 False\n"
