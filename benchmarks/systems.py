@@ -59,7 +59,7 @@ def ours(device_type, backend=None, bridge=False):
         torch_lazy.config.backend = backend
     torch_lazy.config.device_type = device_type
     wrap = functools.partial(torch.compile, backend="lazy") if bridge else unchanged
-    return System("lazy", wrap, unchanged, torch_lazy.mark_step, lambda: torch_lazy.wait_compiles())
+    return System("lazy", wrap, unchanged, torch_lazy.mark_step, torch_lazy.wait_compiles)
 
 
 def lazy_tensor_core(device_type):

@@ -56,8 +56,8 @@ class HandWrittenLSTM(nn.Module):
 
     def forward(self, sequence):
         hidden = cell = torch.zeros_like(sequence[0])
-        for x in sequence.unbind():
-            write, forget, read, new = self.gates(torch.cat([x, hidden], 1)).chunk(4, 1)
+        for t in range(len(sequence)):
+            write, forget, read, new = self.gates(torch.cat([sequence[t], hidden], 1)).chunk(4, 1)
             cell = forget.sigmoid() * cell + write.sigmoid() * new.tanh()
             hidden = read.sigmoid() * cell.tanh()
         return hidden
@@ -223,20 +223,28 @@ def feed_forward(width):
     return nn.Sequential(nn.LayerNorm(width), *layers)
 
 
-class Branching(nn.Module):
-    """Each `if` depends on the data. The first rarely fires, and the second goes both ways."""
+class GuardedBlock(nn.Module):
+    """Clamps its output if that threatens to overflow, which is rare."""
 
     def __init__(self, width):
         super().__init__()
-        self.blocks = nn.ModuleList(feed_forward(width) for _ in range(3))
+        self.layers = feed_forward(width)
+
+    def forward(self, x):
+        x = x + self.layers(x)
+        return x.clamp(-1e4, 1e4) if x.abs().max() > 1e4 else x
+
+
+class Branching(nn.Module):
+    """Each `if` depends on the data, and the one that picks a head goes both ways."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.blocks = nn.Sequential(*(GuardedBlock(width) for _ in range(3)))
         self.positive, self.negative = nn.Linear(width, 10), nn.Linear(width, 10)
 
     def forward(self, features):
-        x = features
-        for block in self.blocks:
-            x = x + block(x)
-            if x.abs().max() > 1e4:
-                x = x.clamp(-1e4, 1e4)
+        x = self.blocks(features)
         return self.positive(x) if features.mean() > 0 else self.negative(x)
 
 
