@@ -13,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
 from torch_lazy.backends import hardware
+from torch_lazy.backends.inductor.replay import MAX_CAPTURES, WARM_UP_RUNS, Replayed
+from torch_lazy.backends.inductor.triton_executable import Module
+from torch_lazy.runtime import cutting
 from torch_lazy.trace.buffer import buffer_of
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -31,7 +34,11 @@ def gpu(request):
         assert not asserts
 
 
-@pytest.fixture(params=["interpreter", "checking", "torchscript"])
+# Only a real GPU can run Triton's kernels.
+COMPILERS = ["inductor"] if torch.backends.cuda.is_built() else []
+
+
+@pytest.fixture(params=["interpreter", "checking", "torchscript", *COMPILERS])
 def backend(request):
     use(request.param)
     return request.param
@@ -74,7 +81,7 @@ def test_a_module_keeps_its_parameters_and_can_be_saved(gpu):
 @pytest.mark.parametrize("name", ["llama", "conv_net"])
 def test_training_matches_the_cpu(name):
     expected = list(training_losses(MODELS[name], "cpu", 2, lambda: None))
-    for each in ("interpreter", "checking"):
+    for each in ("interpreter", "checking", *COMPILERS):
         use(each)
         assert_same(list(training_losses(MODELS[name], "lazy", 2)), expected, **CLOSE)
     assert not fallbacks()
@@ -217,3 +224,63 @@ def test_a_backend_for_the_cpu_alone_is_not_given_cuda_tensors():
     use("cpu_only")
     with pytest.warns(UserWarning, match="backend 'cpu_only' does not take those"):
         assert_same(ramp(3).to("lazy") + 1, ramp(3) + 1)
+
+
+@pytest.mark.parametrize("moves_at", [(), (4,), range(9)])
+def test_a_cuda_graph_follows_inputs_that_move_and_returns_new_results(moves_at, gpu):
+    calls = []
+
+    def run(inputs):
+        calls.append(None)
+        weight, batch = inputs
+        return [weight.add_(batch) * 2]
+
+    replayed = Replayed(run, written={0})
+    weights, batches = [torch.zeros(3, device=gpu)], [ramp(3).to(gpu) + i for i in range(9)]
+    results = []
+    for step, batch in enumerate(batches):
+        if step in moves_at:
+            weights.append(weights[-1].clone())
+        results += replayed([weights[-1], batch])
+    totals = torch.stack([each.cpu() for each in batches]).cumsum(0)
+    assert_same([weights[-1], results], [totals[-1], list(totals * 2)])
+    assert len(calls) == WARM_UP_RUNS + (2 if moves_at == (4,) else 1)
+
+
+def test_capturing_stops_if_inputs_keep_starting_to_move(gpu):
+    replayed = Replayed(lambda inputs: [sum(inputs)], written=())
+    count = WARM_UP_RUNS + MAX_CAPTURES + 2
+    zeros, ones = torch.zeros(count, device=gpu), torch.ones(count, device=gpu)
+    totals = [replayed([*ones[:i], *zeros[i:]])[0].item() for i in range(count)]
+    assert totals == list(range(count))
+
+
+@pytest.mark.parametrize(
+    ("line", "can_be_captured"),
+    [
+        ("# call_function[target=torch.ops.aten.mm.default](args = (%x, %y))", True),
+        ("buf1 = torch.ops.aten.convolution_backward.default(buf0)", True),
+        ("buf1 = torch.ops.aten._linalg_svd.default(buf0)", False),
+        ("aten.index_put_(buf0, [mask], values, False)", False),
+        ("cpp_fused_add_0(arg0_1, buf0)", False),
+    ],
+)
+def test_code_that_may_wait_for_the_gpu_is_not_captured(line, can_be_captured):
+    assert Module(line, {}, "True").can_be_captured is can_be_captured
+
+
+def test_inductors_module_is_loaded_from_the_disk_and_replayed(gpu, monkeypatch):
+    """The module is a stand-in, in the form of Inductor's, so that no Triton is needed."""
+    source = "def call(args):\n    args[1].add_(args[0] * scale)\n    return (args[1].sum(),)\n"
+    module = Module(source, {"scale": torch.tensor(2.0)}, "True")
+    monkeypatch.setattr("torch_lazy.backends.inductor.backend.build_module", lambda *_: module)
+    use("inductor")
+    weight = torch.zeros(3).to("lazy")
+    for step in range(1, 7):
+        if step == 2:
+            cutting.cache.clear()
+        batch = torch.ones(3).to("lazy")
+        total = weight.add_(batch + batch).sum()
+        assert total.item() == 6 * step
+    assert (count("BackendCompile"), count("DiskCacheHit"), count("ExecuteCompiled")) == (1, 1, 6)
+    assert_same(weight, torch.full((3,), 12.0))

@@ -236,6 +236,11 @@ vars(torch.cuda).update(
     manual_seed_all=generator.manual_seed,
     get_rng_state=lambda device=None: generator.get_state(),
     set_rng_state=lambda new, device=None: generator.set_state(new),
+    get_device_name=lambda device=None: "simulated",
+    current_stream=lambda: None,
+    stream=lambda stream: contextlib.nullcontext(),
+    _exchange_device=lambda index: -1,
+    _maybe_exchange_device=lambda index: -1,
     CUDAGraph=_Graph,
     graph=_capture,
 )

@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
-from torch._inductor.codecache import CppPythonBindingsCodeCache
+from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.exc import InvalidCxxCompiler
@@ -84,6 +84,12 @@ def build_library(source: str) -> bytes:
     # It insists on an entry point of this name.
     entry = CppPythonBindingsCodeCache.load_pybinding([], f"{source}\nvoid kernel() {{}}\n")
     return Path(entry.__self__.__file__).read_bytes()
+
+
+def load(source: str, constants: dict[str, torch.Tensor], in_pool: bool = False) -> Any:
+    """Import a generated module, which compiles its kernels, and give its `call`."""
+    with torch._inductor.config.patch({} if in_pool else {"compile_threads": 1}):
+        return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants).call
 
 
 def extern_kernel(name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.tensors import storage_identity
+from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.results import check_results
 from torch_lazy.backends.split import Staged
@@ -45,7 +46,8 @@ class Compiled:
     ) -> None:
         """`executables` are for `plan.graphs`. With symbolic sizes, only `sized_for` it can run."""
         self.plan = plan
-        self.race = Race(plan.interpreted)
+        # A GPU runs on after a cut returns, so the cut's time says little about it.
+        self.race = Race(None if hardware.on_gpu else plan.interpreted)
         self.left_over = [
             x.op for part, supported in plan.parts if not supported for x in part.nodes
         ]

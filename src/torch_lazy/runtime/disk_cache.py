@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy.backends import hardware
 from torch_lazy.config import VERSION, config
 
 _SUFFIX = ".executable"
@@ -30,6 +31,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def key_for(parts: dict[str, Any]) -> str:
     everything = parts | _machine() | {"threads": torch.get_num_threads()}
+    if hardware.on_gpu:
+        everything["gpu"] = torch.cuda.get_device_name(hardware.device)
     return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
 
 

@@ -13,11 +13,13 @@ from torch_lazy import worker
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import no_user_modes
 from torch_lazy._torch.pickling import dumps
+from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
 from torch_lazy.backends.inductor.executable import SUPPLIED, Built, InductorExecutable
 from torch_lazy.backends.inductor.faults import gets_wrong, reworded
 from torch_lazy.backends.inductor.linking import take_apart
-from torch_lazy.graph import Graph, Node
+from torch_lazy.backends.inductor.triton_executable import Module, TritonExecutable, build_module
+from torch_lazy.graph import Device, Graph, Node
 from torch_lazy.graph.sizes import sizes_at
 
 _OPTIONS = {
@@ -43,24 +45,36 @@ class InductorBackend(Backend):
 
     def compile(self, graph: Graph) -> Executable:
         if worker.local.worker is None:
-            return InductorExecutable(_build(graph), graph)
+            return _loaded(_build(graph), graph)
         # Never on a thread beside the user's: Inductor patches PyTorch and rewinds its generator.
         setting = torch.get_num_threads(), torch.get_default_dtype()
         job = functools.partial(_build_in_worker, graph, *setting)
-        return InductorExecutable(worker.local.worker.call(dumps(job)), graph)
+        return _loaded(worker.local.worker.call(dumps(job)), graph)
 
     def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
-        return isinstance(executable, InductorExecutable) and executable.fits(sizes)
+        return isinstance(executable, _Loaded) and executable.fits(sizes)
 
     def serialize(self, executable: Executable) -> bytes | None:
         # A subclass or an executor may have wrapped it.
-        return pickle.dumps(executable.built) if type(executable) is InductorExecutable else None
+        return pickle.dumps(executable.built) if isinstance(executable, _Loaded) else None
 
     def deserialize(self, payload: bytes, graph: Graph) -> Executable:
-        return InductorExecutable(pickle.loads(payload), graph)
+        return _loaded(pickle.loads(payload), graph)
 
     def cache_key(self) -> str:
         return _settings()
+
+    def devices(self) -> Sequence[Device]:
+        return hardware.devices()
+
+
+_Loaded = InductorExecutable | TritonExecutable
+
+
+def _loaded(built: Built | Module, graph: Graph) -> Executable:
+    if isinstance(built, Module):
+        return TritonExecutable(built, graph)
+    return InductorExecutable(built, graph)
 
 
 @functools.cache
@@ -71,7 +85,7 @@ def _settings() -> str:
     return repr([(name, os.environ[name]) for name in sorted(names)])
 
 
-def _build(graph: Graph) -> Built:
+def _build(graph: Graph) -> Built | Module:
     # This takes seconds, which a program that compiles nothing should not pay.
     from torch_lazy._torch import inductor
 
@@ -80,12 +94,18 @@ def _build(graph: Graph) -> Built:
             "Inductor needs a C++ compiler and found none; install g++ or name one in CXX"
         )
 
+    gpu = torch.device(*graph.device) if graph.device.type == "cuda" else None
+
     def make_inputs(symbols: Sequence[Any]) -> list[torch.Tensor]:
         return [
-            torch.empty_strided(*sizes_at((value.shape, stride), symbols), dtype=value.dtype)
+            torch.empty_strided(
+                *sizes_at((value.shape, stride), symbols), dtype=value.dtype, device=gpu
+            )
             for value, stride in zip(graph.inputs, graph.input_strides, strict=True)
         ]
 
+    if gpu is not None:
+        return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
     code = inductor.generate(_writing_in_place(graph), make_inputs, graph.symbols, _OPTIONS)
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))

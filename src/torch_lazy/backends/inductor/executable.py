@@ -34,7 +34,6 @@ class InductorExecutable:
     def __init__(self, built: Built, graph: Graph) -> None:
         self.built = built
         self._donations = sorted(graph.donations.items())
-        self._guards = compile(built.guards, "<guards>", "eval")
         namespace = {"extern_kernels": externs.Kernels(), **built.constants, **_kernels(built)}
         exec(marshal.loads(built.bytecode), namespace)
         self._call: Any = namespace["call"]
@@ -46,8 +45,12 @@ class InductorExecutable:
         return outputs
 
     def fits(self, sizes: Sequence[int]) -> bool:
-        symbols = {f"t{i}": size for i, size in enumerate(sizes)}
-        return bool(eval(self._guards, {"L": symbols, "math": math, "torch": torch}))
+        return guards_hold(self.built.guards, sizes)
+
+
+def guards_hold(guards: str, sizes: Sequence[int]) -> bool:
+    symbols = {f"t{i}": size for i, size in enumerate(sizes)}
+    return bool(eval(guards, {"L": symbols, "math": math, "torch": torch}))
 
 
 def _kernels(built: Built) -> dict[str, types.BuiltinFunctionType]:
