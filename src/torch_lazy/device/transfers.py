@@ -11,7 +11,7 @@ from torch_lazy.backends import hardware, topology
 from torch_lazy.device.kernels import kernel_in, recorder_for
 from torch_lazy.runtime.fallback import hardware_view
 from torch_lazy.trace.buffer import adopt, is_lazy
-from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.layout import HOST, Layout
 from torch_lazy.trace.tape import lock, tapes
 
 KERNELS: dict[str, Kernel] = {}
@@ -55,7 +55,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         with lock, bare_kernels(), no_overrides():
             return target.copy_(hardware_view(source), non_blocking)
     if not isinstance(source, torch.Tensor):
-        source = torch.tensor(source, dtype=target.dtype, device=HARDWARE)
+        source = torch.tensor(source, dtype=target.dtype, device=HOST)
     device = target.device
     if source.device != device:
         source = _to_copy(source, device=device, non_blocking=non_blocking)

@@ -15,7 +15,7 @@ from torch_lazy.runtime import executor, journal
 from torch_lazy.runtime.residence import bring_home
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.buffer import Resident, adopt, buffer_of, is_lazy, window_on
-from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.layout import HOST, Layout
 from torch_lazy.trace.operator import Operator
 from torch_lazy.trace.placement import device_of
 from torch_lazy.trace.sites import user_line
@@ -70,7 +70,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
 
     with lock, bare_kernels(), no_overrides():
         lowered = [
-            torch.tensor(value, dtype=dtype, device=HARDWARE)
+            torch.tensor(value, dtype=dtype, device=HOST)
             if (dtype := operator.tensor_dtype_for(parameter, value, arguments))
             else lower(value)
             for parameter, value in zip(operator.parameters, arguments, strict=True)

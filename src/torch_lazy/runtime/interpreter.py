@@ -8,7 +8,7 @@ import torch
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import recovery
 from torch_lazy.trace.buffer import Failure
-from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.layout import HOST, Layout
 from torch_lazy.trace.program import Instruction, Program
 from torch_lazy.trace.sites import user_line
 from torch_lazy.trace.tape import Tape
@@ -61,7 +61,7 @@ def _run(instruction: Instruction, program: Program, tape: Tape) -> None:
         if slot is None:
             value = numbers[position]
             if operand is not None and operand.as_tensor:
-                value = torch.tensor(value, dtype=operand.as_tensor, device=HARDWARE)
+                value = torch.tensor(value, dtype=operand.as_tensor, device=HOST)
         else:
             value = values[slot]
             if operand is not program.layouts[slot]:

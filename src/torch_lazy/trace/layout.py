@@ -12,7 +12,8 @@ from torch_lazy._torch.tensors import set_lazy_bits
 from torch_lazy.backends import hardware
 from torch_lazy.graph.sizes import NotPolynomial, common_divisor
 
-HARDWARE = torch.device("cpu")
+HOST = torch.device("cpu")
+"""For numbers made into tensors, and the `device` of nodes. Data is on `hardware.device`."""
 
 
 class Layout:

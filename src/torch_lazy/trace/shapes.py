@@ -18,7 +18,7 @@ from torch_lazy._torch.modes import bare_kernels, fake_tensors, no_overrides
 from torch_lazy._torch.tensors import set_lazy_bits, storage_identity
 from torch_lazy.backends import hardware
 from torch_lazy.trace import op_tables
-from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.layout import HOST, Layout
 from torch_lazy.trace.operator import Kind, Operator
 from torch_lazy.trace.precedents import pattern_of
 from torch_lazy.trace.signature import Number, Signature
@@ -102,7 +102,7 @@ def _run(
         if isinstance(operand, Layout):
             operands.append(set_lazy_bits(make(operand), operand.conj, operand.neg))
         elif isinstance(operand, Number) and operand.as_tensor:
-            operands.append(torch.tensor(number, dtype=operand.as_tensor, device=HARDWARE))
+            operands.append(torch.tensor(number, dtype=operand.as_tensor, device=HOST))
         else:
             operands.append(number)
     arguments = adjust(signature.bind(operands))

@@ -11,7 +11,7 @@ import torch
 from torch_lazy._torch.dispatch import Op, aten
 from torch_lazy.graph.node import Node, Value, map_values, needed_nodes, values_in
 from torch_lazy.graph.types import result_types
-from torch_lazy.trace.layout import HARDWARE
+from torch_lazy.trace.layout import HOST
 
 
 class Builder:
@@ -111,7 +111,7 @@ class Builder:
         return self._shaped(aten.select.int, vector, (), 0, index)
 
     def full(self, shape: Sequence[int], fill: Any, dtype: torch.dtype) -> Value:
-        options = {"dtype": dtype, "device": HARDWARE}
+        options = {"dtype": dtype, "device": HOST}
         like = Value(-1, dtype, tuple(shape))
         result: Value = self.add(aten.full.default, (shape, fill), options, like)
         return result

@@ -11,7 +11,7 @@ from torch_lazy._torch.dispatch import aten
 from torch_lazy.graph.ir import Graph
 from torch_lazy.graph.node import Value, values_in
 from torch_lazy.trace import op_tables
-from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.layout import HOST, Layout
 from torch_lazy.trace.lowering import checks, scalars, windows
 from torch_lazy.trace.lowering.builder import Builder
 from torch_lazy.trace.lowering.numbers import Numbers, Scalar
@@ -173,7 +173,7 @@ class _Lowering:
     ) -> Any:
         family = operator.family
         if "device" in named:
-            named["device"] = HARDWARE
+            named["device"] = HOST
         if types is None and operator.returned:
             examples = [x.example if isinstance(x, Scalar) else x for x in named.values()]
             types = self.b.result_types(operator.op, *_node_arguments(operator, examples))

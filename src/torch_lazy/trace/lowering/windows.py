@@ -10,7 +10,7 @@ import torch
 
 from torch_lazy._torch.dispatch import aten
 from torch_lazy.graph.node import Value
-from torch_lazy.trace.layout import HARDWARE, Layout
+from torch_lazy.trace.layout import HOST, Layout
 from torch_lazy.trace.lowering.builder import Builder
 
 
@@ -115,7 +115,7 @@ def _addresses(b: Builder, window: Layout, offset: int | Value) -> Value:
     addresses = b.reshape(addresses, (1,))
     for i, d in enumerate(window.axes):
         size, stride = window.shape[d], window.stride[d]
-        steps = b.call(aten.arange.default, size, device=HARDWARE)
+        steps = b.call(aten.arange.default, size, device=HOST)
         steps = steps if stride == 1 else b.call(aten.mul.Tensor, steps, stride)
         steps = b.reshape(steps, (size, *[1] * (len(window.axes) - i - 1)))
         addresses = b.call(aten.add.Tensor, addresses, steps)
