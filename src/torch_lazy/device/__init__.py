@@ -9,6 +9,7 @@ from torch_lazy.device import (
     autocast,
     cuda,
     draws,
+    foreach,
     hooks,
     kernels,
     limits,
@@ -33,6 +34,7 @@ def install() -> None:
         for each in (
             attention,
             draws,
+            foreach,
             norms,
             optimizers,
             recurrent,

@@ -5,9 +5,8 @@ A kernel's source is generated from the op's schema on its first call, because a
 For `add.Tensor(self, other, *, alpha=1)` it is:
 
     def kernel(a0, a1, *, a2):
-        k0, b0, n0 = describe(a0)
-        k1, b1, n1 = describe(a1)
-        key = (default_dtype(), k0, k1, a2.__class__)
+        ...  # `_DESCRIBE`, for a0 and for a1
+        key = (default_dtype(), t0, s0, r0, o0, t1, s1, r1, o1, a2.__class__)
         return record(key, (a0, a1, a2), (b0, b1, None), (n0, n1, a2))
 """
 
@@ -38,6 +37,20 @@ SIGNATURES_PER_OP = 4096
 
 _NOT_TENSORS = frozenset({bool, int, float, complex, type(None)})
 _FOREIGN = ("foreign", None, None)
+_FIRST = [0]
+_in_inference_mode = torch.is_inference_mode_enabled
+
+# `_describe` spelled out for operand #, which saves a call and two tuples.
+_DESCRIBE = """if a#.__class__ in not_tensors:
+        t# = a#.__class__; n# = a#; b# = s# = r# = o# = None
+    else:
+        try:
+            b# = a#.untyped_storage().lazy_buffer
+        except (AttributeError, NotImplementedError):
+            t# = "foreign"; n# = b# = s# = r# = o# = None
+        else:
+            t# = a#.dtype; s# = a#.shape; r# = a#.stride(); o# = b#.ordinal
+            n# = a#.storage_offset()"""
 
 
 class Recorder:
@@ -62,8 +75,16 @@ class Recorder:
         if len(tape.code) > tape.limit:
             Tape.when_full(tape)
         if signature.result is None:
+            if signature.returns == 0 and _only_updates_first(signature, buffers):
+                tape.append(signature, buffers, numbers, ())
+                return arguments[0]
             return self._record_general(signature, arguments, buffers, numbers)
-        shell = take(signature.ordinal, signature.result)
+        mode = _in_inference_mode()
+        if home := signature.homes[mode]:
+            shell = home.pop()
+        else:
+            shell = take(signature.ordinal, signature.result)
+            signature.homes[mode] = shell.home
         tensor = shell.tensor.data
         tape.append(signature, buffers, numbers, (shell,))
         return tensor
@@ -143,6 +164,12 @@ def force_fallback(names: set[str]) -> None:
         forget_signatures()
 
 
+def _only_updates_first(signature: Signature, buffers: Sequence[Any]) -> bool:
+    """Whether it is a plain in-place op, which needs none of `_record_general`'s checks."""
+    is_plain = signature.limits is None and not signature.resized
+    return is_plain and signature.written == _FIRST and buffers.count(buffers[0]) == 1
+
+
 def _build(returns: Any, arguments: Sequence[Any], ordinal: int, results: list[Shell]) -> Any:
     if isinstance(returns, int):
         return arguments[returns]
@@ -181,8 +208,10 @@ def _source(operator: Operator) -> str:
         header.append(f"a{i}")
         match parameter.kind:
             case Kind.TENSOR:
-                body.append(f"k{i}, b{i}, n{i} = describe(a{i})")
-                keys.append(f"k{i}")
+                body.append(_DESCRIBE.replace("#", str(i)))
+                keys.append(f"t{i}, s{i}, r{i}, o{i}")
+                if operator.sees_lazy_bits:
+                    keys.append(f"b{i} and a{i}.is_conj(), b{i} and a{i}.is_neg()")
                 buffers.append(f"b{i}")
                 numbers.append(f"n{i}")
             case Kind.TENSOR_LIST:
@@ -232,6 +261,7 @@ def _generate(namespace: dict[str, Any]) -> Kernel:
         recorder.kernel = kernel
         namespace["record"] = recorder.record
         namespace["describe"] = _describe_with_bits if operator.sees_lazy_bits else _describe
+        namespace["not_tensors"] = _NOT_TENSORS
         namespace["default_dtype"] = torch.get_default_dtype
         module = compile(_source(operator), __file__, "exec")
         code = next(each for each in module.co_consts if isinstance(each, types.CodeType))

@@ -21,6 +21,7 @@ _free: tuple[dict[tuple[int, Layout], list["Shell"]], ...] = (
     collections.defaultdict(list),
     collections.defaultdict(list),
 )
+_dropped: list[list["Shell"]] = []
 _in_inference_mode = torch.is_inference_mode_enabled
 _made = 0
 
@@ -54,9 +55,13 @@ def forget() -> None:
     """Drop the free shells."""
     global _made
     _made = 0
+    # A signature may still point to a list, and shells that are on a tape now will return to it.
+    for home in _dropped:
+        home.clear()
+    _dropped[:] = [home for homes in _free for home in list(homes.values())]
+    for home in _dropped:
+        home.clear()
     for homes in _free:
-        for home in list(homes.values()):
-            home.clear()
         homes.clear()
 
 

@@ -32,6 +32,7 @@ class Signature:
         "can_fail",
         "counter",
         "default_dtype",
+        "homes",
         "limits",
         "operands",
         "operator",
@@ -68,6 +69,8 @@ class Signature:
         self.can_fail = False
         self.limits: tuple[float, float] | None = None
         """Set where a scalar outside this range may be an error, though others were not."""
+        self.homes: list[Any] = [None, None]
+        """Where free shells for `result` were last found: outside inference mode, and in it."""
         self.ordinal = 0
         """Of the device that the call is on."""
         self.parts: tuple[str, tuple[int, ...]] | None = None

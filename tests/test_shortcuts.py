@@ -1,0 +1,73 @@
+"""Views and foreach ops that bypass PyTorch's own definitions must still agree with them."""
+
+import pytest
+import torch
+from helpers import CPU, LAZY, assert_matches_eager, ramp
+
+from torch_lazy._torch.dispatch import op_named, schema_of
+from torch_lazy.device import foreach
+
+VIEWS = [
+    lambda x: x.view(2, 3, 2, -1),
+    lambda x: x.view(x.shape),
+    lambda x: x[:, :1].expand(5, -1, 7, -1),
+    lambda x: x.permute(2, 0, 1),
+    lambda x: x.transpose(0, -1),
+    lambda x: x[1, -1, 2],
+    lambda x: x[:, 1:, ::3],
+    lambda x: x[:, 3:],
+    lambda x: x[:, None].squeeze(1).squeeze(0),
+    lambda x: x.chunk(3, 2),
+    lambda x: x.split([1, 2], 1),
+    lambda x: x.unbind(1),
+]
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_remembered_view_fits_any_base_of_that_geometry(view):
+    def program(device):
+        data = ramp(3, 2, 3, 4, dtype=torch.complex64).to(device)
+        bases = [data[1], data[0], data.conj()[2], data.real.clone()[1], data.imag[1]]
+        with torch.inference_mode():
+            bases.append(data[0] + 1)
+        seen = []
+        for mode in (False, True):
+            for base in bases:
+                with torch.inference_mode(mode):
+                    made = view(base)
+                for x in made if isinstance(made, tuple) else [made]:
+                    seen.append((x, x.stride(), x.storage_offset(), x.is_conj(), x.is_inference()))
+        return seen
+
+    assert_matches_eager(program)
+
+
+def foreach_arguments(op, device):
+    def argument(i, kind):
+        if kind == "List[Tensor]":
+            return [(ramp(n, 2).abs() + i + 1).to(device) for n in (1, 3)]
+        return [0.25, 3] if kind.startswith("List") else 0.75
+
+    arguments = enumerate(schema_of(op).arguments)
+    return {each.name: argument(i, str(each.type)) for i, each in arguments}
+
+
+@pytest.mark.parametrize("name", foreach.KERNELS)
+def test_foreach_ops(name):
+    op = op_named(name)
+
+    def program(device):
+        arguments = foreach_arguments(op, device)
+        return op(**arguments), arguments
+
+    assert_matches_eager(program)
+
+
+def test_irregular_foreach_lists_act_as_in_eager():
+    on_host, on_device = ramp(2), ramp(2).to(LAZY)
+    torch._foreach_mul_([on_host, on_device], 2.0)
+    assert (
+        on_host.device == CPU and on_host.tolist() == on_device.tolist() == (ramp(2) * 2).tolist()
+    )
+    with pytest.raises(RuntimeError, match="same number of tensors"):
+        torch._foreach_add_([on_device], [on_device, on_device])
