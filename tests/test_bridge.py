@@ -83,6 +83,16 @@ def test_a_training_step_is_one_graph_from_the_first_call():
     assert len(CheckingBackend.graphs[-1].outputs) == 5
 
 
+@pytest.mark.parametrize("name", ["torchscript", "xla"])
+def test_other_lazy_backends(name):
+    if name == "xla":
+        pytest.importorskip("jax")
+    program = gradients(lambda x, w: (x @ w).tanh(), (3, 4), (4, 2), calls=1)
+    use(name)
+    assert_same(program(bridged, LAZY), program(lambda fn: fn, CPU))
+    assert (count("BridgeEntry"), count("ExecuteCompiled")) == (2, 1)
+
+
 def test_a_known_call_records_no_op_of_its_own():
     model, x = mlp().to(LAZY), ramp(3, 4).to(LAZY)
     run, tangent = bridged(model), ramp(3, 2).to(LAZY)
@@ -114,6 +124,85 @@ class Attention(nn.Module):
 def test_changing_shapes():
     check(training(Attention, [(2, n, 4) for n in (3, 5, 6, 3, 5, 6)]))
     assert count("UncachedCompile") <= 3
+
+
+def test_a_full_table_admits_only_sizes_that_recur(monkeypatch):
+    run = bridged(lambda x: x.sin() * x.shape[0], dynamic=True)
+    monkeypatch.setattr("torch_lazy.integrations.bridge.calls.MAX_OPS", 1)
+    op_by_op = []
+    for n in (2, 3, 4, 2, 4, 4):
+        assert_same(run(ramp(n).to(LAZY)), ramp(n).sin() * n)
+        op_by_op.append(count("BridgeOpByOp"))
+    assert op_by_op == [0, 1, 2, 2, 2, 2]
+
+
+def test_a_channels_last_convolution_can_be_viewed():
+    def fn(x, w):
+        y = F.conv2d(x.contiguous(memory_format=torch.channels_last), w)
+        return y.permute(0, 2, 3, 1).view(-1, 4)
+
+    check(gradients(fn, (2, 3, 4, 4), (4, 3, 2, 2), calls=1))
+
+
+def test_a_loop_that_never_reads_is_cut_into_one_graph(monkeypatch):
+    monkeypatch.setattr("torch_lazy.trace.tape.MAX_CODE_LENGTH", 300)
+    torch_lazy.trace.tape.tapes[0].clear()
+
+    def relax(x):
+        for _ in range(20):
+            x = x.sin() + 1
+        return x
+
+    run, x, expected = bridged(relax), ramp(3).to(LAZY), ramp(3)
+    for _ in range(30):
+        x, expected = run(x) / 2, relax(expected) / 2
+    assert count("CachedCompile") >= 4 and count("UncachedCompile") <= 2
+    assert_same(x, expected)
+
+
+def test_fused_draws_are_those_of_the_plain_device(monkeypatch):
+    monkeypatch.setattr(torch_lazy.config, "rng", "fused")
+    program = gradients(lambda x: F.dropout(x, 0.5) + torch.randn_like(x), (4, 5))
+    expected = program(lambda fn: fn, LAZY)
+    torch.manual_seed(0)
+    assert_same(program(bridged, LAZY), expected)
+    assert count("BridgeEntry") == 4
+
+
+def test_a_compiled_step_with_its_optimizer():
+    def program(wrap, device):
+        model = nn.Linear(4, 2).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_lazy.mark_step()
+
+        run = wrap(step)
+        for _ in range(2):
+            run(ramp(3, 4).to(device))
+        return dict(model.state_dict())
+
+    check(program, op_by_op=True)
+
+
+def test_dynamo_does_not_trace_a_backend_that_runs_after_a_graph_break():
+    use("checking")
+    graphs = []
+
+    def noting(module, examples):
+        graphs.append([node.target for node in module.graph.nodes if node.op.startswith("call")])
+        return module.forward
+
+    def fn(x):
+        y = x.sin()
+        torch_lazy.mark_step()
+        return y.cos()
+
+    assert_same(torch.compile(fn, backend=noting)(ramp(3).to(LAZY)), ramp(3).sin().cos())
+    assert graphs == [["sin"], ["cos"]]
 
 
 def test_graph_breaks_and_a_cut_between_the_passes():
@@ -309,6 +398,14 @@ def test_autograd_refuses_what_it_refuses_in_eager():
         run(x).mul_(2).sum().backward()
     with pytest.raises(RuntimeError, match="create_graph=True; run this function without"):
         torch.autograd.grad(run(x).sum(), x, create_graph=True)
+
+
+def test_a_saved_tensor_whose_data_is_replaced_is_refused():
+    x = ramp(3).to(LAZY).requires_grad_()
+    loss = bridged(lambda x: x.sin().sum())(x)
+    x.data = ramp(2).to(LAZY)
+    with pytest.raises(RuntimeError, match="saved for the backward pass has changed"):
+        loss.backward()
 
 
 def test_a_bad_index_names_its_own_line(backend):

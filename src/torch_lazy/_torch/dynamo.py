@@ -9,6 +9,7 @@ import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.backends import registry
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
@@ -46,6 +47,29 @@ def never_trace_below(code: types.CodeType) -> None:
     """Dynamo sees each frame that starts after a graph break, a kernel's or a compiler's too."""
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(skip, skip))
+
+
+def lay_out_fake_convolutions() -> None:
+    """A fake convolution's result is channels-last only on the devices that PyTorch knows."""
+    table: Any = fake_impls.op_implementations_dict
+    op = torch.ops.aten.convolution.default
+    original = table[op]
+
+    def convolve(mode: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+        fakes = [each for each in args if isinstance(each, FakeTensor)]
+        devices = {each.fake_device for each in fakes}
+        if [each.type for each in devices] != ["lazy"]:
+            return original(mode, func, *args, **kwargs)
+        try:
+            for each in fakes:
+                each.fake_device = torch.device("cpu")
+            fakes.append(original(mode, func, *args, **kwargs))
+            return fakes[-1]
+        finally:
+            for each in fakes:
+                (each.fake_device,) = devices
+
+    table[op] = convolve
 
 
 def examples_of(node: torch.fx.Node) -> list[Any]:

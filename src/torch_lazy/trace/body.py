@@ -15,13 +15,13 @@ Step: TypeAlias = tuple[Signature, tuple[Any, ...]]
 
 
 class Body:
-    """In `code` it is followed by its inputs' slots, and its results take the next slots in order.
+    """In `code` it is followed by its inputs' slots and its padding. Its results take new slots.
 
     Its own slots count the inputs first and then the results. Equal bodies are the same object,
     since the graph's key compares them by identity.
     """
 
-    __slots__ = ("__weakref__", "input_count", "length", "results", "steps", "written")
+    __slots__ = ("__weakref__", "input_count", "padding", "results", "steps", "written")
 
     def __init__(self, input_count: int, steps: tuple[Step, ...]) -> None:
         self.input_count = input_count
@@ -30,8 +30,9 @@ class Body:
         written = {slots[i] for signature, slots in steps for i in signature.written}
         self.written = sorted(slot for slot in written if slot < input_count)
         """The inputs that it writes."""
-        self.length = sum(1 + len(slots) - slots.count(None) for _, slots in steps)
-        """How much of `code` its ops would take one by one."""
+        length = sum(1 + len(slots) - slots.count(None) for _, slots in steps)
+        self.padding = [0] * (length - 1 - input_count)
+        """It takes as much of `code` as its ops would, since a tape's limit is on that length."""
 
 
 _bodies: WeakValueDictionary[tuple[int, tuple[Step, ...]], Body] = WeakValueDictionary()

@@ -1,5 +1,6 @@
 """A tape's structure, decoded once per key."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -68,6 +69,7 @@ class Program:
                 self.layouts.append(item)
             elif isinstance(item, Body):
                 outer = [*islice(items, item.input_count), *range(first, first + len(item.results))]
+                deque(islice(items, len(item.padding)), maxlen=0)
                 for signature, slots in item.steps:
                     yield signature, [None if slot is None else outer[slot] for slot in slots]
             else:

@@ -165,6 +165,7 @@ class Tape:
                 entry: list[Any] = [body, *[buffer.slot for buffer in buffers]]
                 if earlier and not made:
                     entry += map(earlier.first_slot.__add__, places)
+                entry += body.padding
                 for i in body.written:
                     if buffers[i].slot >= 0:
                         buffers[i].data = None
@@ -190,7 +191,6 @@ class Tape:
             self.code += entry
             self.numbers += numbers
             self.buffers += references
-            self.limit -= body.length
 
     def note_upload(self, nbytes: int) -> None:
         """The tape keeps what its ops read, so a loop over batches must not go on for ever."""

@@ -22,7 +22,9 @@ from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.sites import user_line
 from torch_lazy.trace.tape import Tape, tape_for
 
-MAX_VARIANTS = 64
+MAX_OPS = 100_000
+"""In all of a graph's variants together. Each counts as at least `MIN_OPS`."""
+MIN_OPS = 400
 
 _op_by_op = metrics.counter("BridgeOpByOp")
 
@@ -55,6 +57,7 @@ class Variant:
         self._draws = [draw.make for draw in capture.draws]
         operands = [*given, *(draw.tensor for draw in capture.draws)]
         self._forward = forward = Fragment(capture, tape, operands, returned, {}, {})
+        self.size = max(len(forward.body.steps), MIN_OPS)
         self._backward = None
         written, pinned = set(forward.written), set(forward.pinned)
         if any(each.requires_grad and each.is_leaf for each in forward.outputs.made):
@@ -127,6 +130,8 @@ class BridgedGraph:
         self._run = module.forward
         self._pin_all = inspection.addresses_storage(module)
         self._variants: dict[Any, list[Variant]] = {}
+        self._size = 0
+        self._turned_away: Any = None
         self._tensors: list[int] = []
         self._resizable: list[int] = []
         self._numbers: list[int] = []
@@ -184,12 +189,18 @@ class BridgedGraph:
         for variant in self._variants.get(key, ()):
             if variant.fits(operands):
                 return variant
+        if self._size >= MAX_OPS:
+            # Capturing costs more than recording op by op, so now a key must show that it recurs.
+            last, self._turned_away = self._turned_away, key
+            if key != last:
+                return None
+            oldest = self._variants.pop(next(iter(self._variants)))
+            self._size -= sum(each.size for each in oldest)
         try:
             variant = Variant(self._run, args, self._tape, self._pin_all)
         except Exception as error:  # If the fault is the function's own, running it raises again.
             self._give_up(str(error))
             return None
-        if sum(map(len, self._variants.values())) >= MAX_VARIANTS:
-            del self._variants[next(iter(self._variants))]
+        self._size += variant.size
         self._variants.setdefault(key, []).append(variant)
         return variant

@@ -37,6 +37,7 @@ def _compile_if_lazy(module: torch.fx.GraphModule) -> Callable[..., Any] | None:
 def register() -> None:
     dynamo.register_backend("lazy", compile_graph)
     dynamo_import.divert_inductor(_compile_if_lazy)
+    dynamo.lay_out_fake_convolutions()
     dynamo.never_inline(os.path.join(_ROOT, path) for path in _OPAQUE)
     for name, module in list(sys.modules.items()):
         if name.startswith("torch_lazy."):
