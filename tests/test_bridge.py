@@ -1,7 +1,9 @@
 """`torch.compile(fn, backend="lazy")`. Dynamo is slow to start, so all its tests are here."""
 
 import copy
+import gc
 import inspect
+import threading
 
 import pytest
 import torch
@@ -383,6 +385,50 @@ def writes_a_differentiable_input(x):
 def test_what_cannot_be_repeated_is_recorded_op_by_op(fn):
     check(gradients(fn, (3, 3)), op_by_op=True)
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("lazy")
+
+
+def test_a_counter_on_the_host_keeps_counting():
+    def program(wrap, device):
+        run = wrap(lambda x, steps: x * steps.add_(1))
+        with torch.inference_mode():
+            steps = torch.tensor(0)
+            return [run(ramp(3).to(device), steps) for _ in range(3)], steps
+
+    check(program, op_by_op=True)
+
+
+def test_saved_activations_are_stored_only_while_a_backward_pass_may_come():
+    run, x = bridged(lambda x: x.sin().sin().sum()), ramp(1000).to(LAZY).requires_grad_()
+    gc.collect()
+    before = torch.lazy.memory_allocated()
+    loss = run(x)
+    torch_lazy.mark_step()
+    assert torch.lazy.memory_allocated() - before == x.nbytes + 4
+    loss.backward()
+    x.grad = None
+    torch_lazy.mark_step()
+    assert torch.lazy.memory_allocated() - before == 4
+
+
+def test_threads_may_record_while_another_captures():
+    stop, totals = threading.Event(), []
+
+    def add_up():
+        total, additions = torch.zeros((), device=LAZY), 0
+        while not stop.wait(0.001):
+            total, additions = total + 1, additions + 1
+        totals.append((total.item(), additions))
+
+    thread = threading.Thread(target=add_up)
+    thread.start()
+    try:
+        run = bridged(lambda x: x.sin().cos() * 2, dynamic=True)
+        for n in range(2, 30):
+            assert_same(run(ramp(n).to(LAZY)), ramp(n).sin().cos() * 2)
+    finally:
+        stop.set()
+        thread.join()
+    assert totals[0][0] == totals[0][1] and not count("BridgeOpByOp")
 
 
 def test_autograd_refuses_what_it_refuses_in_eager():

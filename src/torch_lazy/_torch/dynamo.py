@@ -140,6 +140,7 @@ def switches_restored() -> Iterator[None]:
             torch.clear_autocast_cache()
         for device, enabled, dtype in casting:
             torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, dtype)
+            if torch.get_autocast_dtype(device) is not dtype:
+                torch.set_autocast_dtype(device, dtype)
         torch.set_autocast_cache_enabled(cache)
         torch.set_grad_enabled(grad)

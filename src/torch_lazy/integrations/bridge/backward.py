@@ -54,6 +54,8 @@ class Backward:
         capture, stand_ins, grads = self._capture(tangents)
         self.inputs = [i for i, grad in zip(self.inputs, grads, strict=True) if grad is not None]
         grads = [grad for grad in grads if grad is not None]
+        if not grads:
+            raise NotRepeatable("no gradient reaches its inputs")
 
         same_as = self._repeated_draws(capture)
         used = {*capture.live.values(), *map(buffer_of, grads), *same_as.values()}

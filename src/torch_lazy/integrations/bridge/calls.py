@@ -48,7 +48,7 @@ class Variant:
         modified = set()
         for tensor, (identity, version) in zip(tensors, before, strict=True):
             if _identity(tensor) != identity:
-                raise NotRepeatable("it changes an input's sizes, storage or autograd history")
+                raise NotRepeatable("it changes a CPU input, or an input's sizes or history")
             if dynamo.version_of(tensor) != version:
                 modified.add(id(tensor))
         given = list(filter(is_lazy, tensors))
@@ -116,7 +116,7 @@ def _stand_in_for(value: Any) -> Any:
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
     """What a call must leave as it is."""
     if not is_lazy(tensor):
-        return (dynamo.version_of(tensor),)
+        return dynamo.version_of(tensor), repr(tensor.tolist())
     place = buffer_of(tensor), placement(tensor), Layout.of(tensor)
     return *place, tensor.requires_grad, tensor.grad_fn
 

@@ -18,7 +18,9 @@ _PURE_MODULES = re.compile(
     r"|torch\._C\._(fft|linalg|nn|special)"
 )
 _PURE_HIGHER_ORDER = frozenset({"autograd_function_apply", "invoke_subgraph", "wrap"})
-_EFFECTS = re.compile(r"_?set_.*|.*(hook|seed|_nesting|_cache)|backward|print|retain_grad|data_ptr")
+_EFFECTS = re.compile(
+    r"_?set(_.*|attr)|.*(hook|seed|_nesting|_cache|_ptr)|backward|print|retain_grad"
+)
 _ADDRESSES_STORAGE = re.compile(r"as_strided.*|storage_offset")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
