@@ -62,22 +62,26 @@ def every_backend(request):
 
 
 @pytest.fixture(scope="session")
-def rank_pairs():
+def get_ranks(tmp_path_factory):
+    """Call it for two processes in a gloo group. They are reused until a test breaks them."""
+    if not torch.distributed.is_available():
+        pytest.skip("this build of PyTorch has no torch.distributed")
+    from ranks import Ranks
+
     pairs = []
-    yield pairs
+
+    def sound_pair():
+        if pairs and not pairs[0].is_sound:
+            pairs.pop().close()
+        if not pairs:
+            pairs.append(Ranks(tmp_path_factory.mktemp("ranks")))
+        return pairs[0]
+
+    yield sound_pair
     for pair in pairs:
         pair.close()
 
 
 @pytest.fixture
-def ranks(rank_pairs, tmp_path_factory):
-    """Two processes in a gloo group. They serve the next test too, unless this one breaks them."""
-    if not torch.distributed.is_available():
-        pytest.skip("this build of PyTorch has no torch.distributed")
-    from ranks import Ranks
-
-    if rank_pairs and not rank_pairs[0].is_sound:
-        rank_pairs.pop().close()
-    if not rank_pairs:
-        rank_pairs.append(Ranks(tmp_path_factory.mktemp("ranks")))
-    return rank_pairs[0]
+def ranks(get_ranks):
+    return get_ranks()

@@ -1,6 +1,5 @@
 """Two real processes on loopback, which run the functions that tests send them."""
 
-import contextlib
 import datetime
 import faulthandler
 import importlib
@@ -51,23 +50,26 @@ class Ranks:
             theirs.close()
         self.is_sound = True
 
-    def run(self, function, *args, backend="interpreter"):
+    def run(self, function, *args, backend="interpreter", may_die=False):
         """Call `function(rank, *args)` in both. Gives their results; a dead rank's is None."""
         self.is_sound = False
         for pipe in self.pipes:
             pipe.send((function.__module__, function.__name__, args, backend))
-        results, errors = [None, None], []
+        results, errors, died = [None, None], [], False
         waiting = list(self.pipes)
         while waiting and not errors:
             ready = multiprocessing.connection.wait(waiting, TIMEOUT.seconds + 10)
             assert ready, "a rank hangs"
             for pipe in ready:
                 waiting.remove(pipe)
-                with contextlib.suppress(EOFError):
+                try:
                     results[self.pipes.index(pipe)], error = pipe.recv()
                     errors += filter(None, [error])
+                except EOFError:
+                    assert may_die, "a rank died"
+                    died = True
         assert not errors, "\n".join(errors)
-        self.is_sound = all(each.is_alive() for each in self.processes)
+        self.is_sound = not died
         return results
 
     def close(self):

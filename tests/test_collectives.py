@@ -330,7 +330,7 @@ def outlive_the_other(rank):
 
 
 def test_a_dead_rank_gives_the_other_an_error(ranks):
-    assert ranks.run(outlive_the_other) == [mine(0, CPU, 2).tolist(), None]
+    assert ranks.run(outlive_the_other, may_die=True) == [mine(0, CPU, 2).tolist(), None]
 
 
 def leave_at_once(rank):
@@ -345,7 +345,7 @@ def leave_at_once(rank):
 
 
 def test_destroying_the_group_finishes_its_collectives(ranks):
-    assert ranks.run(leave_at_once) == [None, mine(0, CPU, 3).tolist()]
+    assert ranks.run(leave_at_once, may_die=True) == [None, mine(0, CPU, 3).tolist()]
 
 
 def test_import_needs_no_distributed_and_loads_no_sharding():

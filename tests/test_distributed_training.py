@@ -1,6 +1,8 @@
 """DDP, FSDP2, DTensor and checkpoints. Each function that takes `rank` runs in two processes."""
 
 import contextlib
+import os
+import signal
 import warnings
 
 import pytest
@@ -258,40 +260,54 @@ def test_a_bad_label_on_one_rank_neither_hangs_nor_passes_for_a_gradient(ranks, 
     ranks.run(train_on_a_bad_label, backend=backend)
 
 
-def resume(rank, folder, first, second, sharded):
+def train_from_checkpoint(rank, folder, device, sharded, steps, killed=False):
+    """Load the folder's checkpoint if there is one, train, and save one if there was none."""
     import torch.distributed.checkpoint as checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    def start(device, seed):
-        torch.manual_seed(seed)
-        model = Net().to(device)
-        model.body[1] = nn.Identity()  # Each rank's statistics would differ.
-        model = shard(model, mesh_on(device)) if sharded else DistributedDataParallel(model)
-        return model, torch.optim.AdamW(model.parameters(), lr=0.01)
+    resumes = (folder / ".metadata").exists()
+    dist.barrier()
+    torch.manual_seed(resumes)
+    model = Net().to(device)
+    model.body[1] = nn.Identity()  # Each rank's statistics would differ.
+    model = shard(model, mesh_on(device)) if sharded else DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 
-    def go_on(model, optimizer, device):
-        torch.manual_seed(rank)
-        train(model, device, 2, optimizer=optimizer)
-        return whole(model.state_dict())
+    def state():
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
-    model, optimizer = start(first, seed=0)
-    go_on(model, optimizer, first)
-    saved = dict(enumerate(get_state_dict(model, optimizer)))
-    if sharded:
-        checkpoint.save({str(k): v for k, v in saved.items()}, checkpoint_id=folder)
+    def backward(step):
+        torch.manual_seed(2 * step + rank)
+        loss_of(model, device).backward()
+
+    if resumes:
+        checkpoint.load(loaded := state(), checkpoint_id=folder)
+        weights, moments = loaded["model"], loaded["optimizer"]
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
     else:
-        checkpoint.async_save({str(k): v for k, v in saved.items()}, checkpoint_id=folder).result()
-    expected = go_on(model, optimizer, first)
+        train(model, device, 2, backward, optimizer)
+        if sharded:
+            checkpoint.save(state(), checkpoint_id=folder)
+        else:
+            checkpoint.async_save(state(), checkpoint_id=folder).result()
+        dist.barrier()
+    if killed and rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="c10d::") if killed else contextlib.nullcontext():
+        train(model, device, steps, lambda step: backward(2 + step), optimizer)
+    if killed:
+        os._exit(1)
+    return {name: x.tolist() for name, x in whole(model.state_dict()).items()}
 
-    model, optimizer = start(second, seed=1)
-    state = dict(zip("01", get_state_dict(model, optimizer), strict=True))
-    checkpoint.load(state, checkpoint_id=folder)
-    set_state_dict(model, optimizer, model_state_dict=state["0"], optim_state_dict=state["1"])
-    assert_same(go_on(model, optimizer, second), expected)
 
-
-@pytest.mark.parametrize(
-    ("first", "second", "sharded"), [(LAZY, LAZY, False), (LAZY, CPU, True), (CPU, LAZY, True)]
-)
-def test_training_goes_on_from_a_distributed_checkpoint(ranks, tmp_path, first, second, sharded):
-    ranks.run(resume, tmp_path, first, second, sharded)
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+def test_a_killed_job_goes_on_from_its_checkpoint(get_ranks, tmp_path, sharded):
+    ranks = get_ranks()
+    expected, _ = ranks.run(train_from_checkpoint, tmp_path / "cpu", CPU, sharded, 2)
+    ranks.run(train_from_checkpoint, tmp_path, LAZY, sharded, 2, True, may_die=True)
+    assert not ranks.is_sound
+    ranks = get_ranks()
+    # Either device loads the other's checkpoint.
+    for folder, device in [(tmp_path, LAZY), (tmp_path, CPU), (tmp_path / "cpu", LAZY)]:
+        for actual in ranks.run(train_from_checkpoint, folder, device, sharded, 2):
+            assert_same(actual, expected, rtol=1e-5, atol=1e-6)
