@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
-.PHONY: demo test lint conformance bench test-install clean
+.PHONY: demo test lint conformance bench test-distributed test-install clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -31,6 +31,11 @@ bench: .venv/has-dev
 	$(BIN)/python benchmarks/speed.py --device-type $(DEVICE_TYPE) $(ARGS)
 	$(BIN)/python benchmarks/recording.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/ddp.py
+
+# Two ranks under torchrun, and on each compiler.
+test-distributed: .venv/has-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/distributed_cases.py $(ARGS)
 
 # Installs a wheel and a git URL, each into a new environment, and runs them outside the checkout.
 test-install:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from helpers import CheckingBackend, use
 
 import torch_lazy
-from torch_lazy.runtime import cutting
+from torch_lazy.runtime import cutting, policy
 
 TIMEOUT = datetime.timedelta(minutes=5)
 """Long enough for a rank to wait while the other compiles, on a busy machine."""
@@ -84,6 +84,7 @@ def _serve(rank, folder, pipe):
     torch_lazy.config.cache_dir = os.environ["TORCH_LAZY_CACHE_DIR"] = str(folder / "cache")
     torch_lazy.register_backend("checking", CheckingBackend)
     torch_lazy.register_backend("owning", Owning)
+    policy.SECONDS_PER_GRAPH = 1e9  # Only `wait_compiles` starts a background compile.
     dist.init_process_group("gloo", f"file://{folder}/store", TIMEOUT, 2, rank)
     while True:
         module, name, args, backend = pipe.recv()

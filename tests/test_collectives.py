@@ -339,7 +339,9 @@ def leave_at_once(rank):
         time.sleep(0.2)
     dist.broadcast(x, 0)
     if rank == 0:
+        group = weakref.ref(dist.group.WORLD)
         dist.destroy_process_group()
+        assert group(), "whoever frees it now may deadlock with gloo's threads"
         os._exit(0)
     return x.tolist()
 

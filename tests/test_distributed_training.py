@@ -223,6 +223,37 @@ def test_an_fsdp_step_settles(ranks):
         assert graphs <= 6
 
 
+class Stored(torch_lazy.Backend):
+    """Local to the ranks, and so compiled on a thread of theirs, with no worker to start."""
+
+    def compile(self, graph):
+        return graph.to_fx()
+
+    def serialize(self, executable):
+        return b"fx"
+
+    def deserialize(self, payload, graph):
+        return graph.to_fx()
+
+
+def compile_together(rank):
+    torch_lazy.register_backend("stored", lambda: Stored())
+    model = DistributedDataParallel(nn.Linear(4, 3).to(LAZY))
+    use("stored", compile="background")
+    train(model, LAZY, 4)
+    dist.barrier()
+    torch_lazy.wait_compiles()
+    compiles, interpreted = count("BackendCompile"), count("ExecuteInterpreted")
+    train(model, LAZY, 1)
+    assert (count("ExecuteCompiled"), count("ExecuteInterpreted")) == (2, interpreted)
+    assert compiles + count("DiskCacheHit") == 2
+    return compiles
+
+
+def test_ranks_compile_each_graph_once_between_them(ranks):
+    assert sum(ranks.run(compile_together)) == 2
+
+
 def free_gathered_parameters(rank):
     model = shard(Net(), mesh_on(LAZY))
     gathered = []

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -80,13 +81,20 @@ def serve_lazy_from(hardware: Callable[[], torch.device]) -> None:
         setattr(ProcessGroup, name, redirect(getattr(ProcessGroup, name)))
 
 
-def before_shutdown(listener: Callable[[], None]) -> None:
-    """`destroy_process_group` calls `shutdown`, and has no hook."""
+def before_shutdown(finish: Callable[[], None], in_use: Callable[[], bool]) -> None:
+    """Call `finish` from `destroy_process_group`, which has no hook but does call `shutdown`.
+
+    The group is then kept for a while. If DDP's reducer dropped it last, that would join gloo's
+    threads while holding the GIL, which one of them may still need to free the last tensor it sent.
+    """
     original = ProcessGroup.shutdown
+    retired: deque[ProcessGroup] = deque(maxlen=8)
 
     def shutdown(group: ProcessGroup) -> None:
         try:
-            listener()
+            if in_use():
+                retired.append(group)
+                finish()
         finally:
             original(group)
 

@@ -44,7 +44,7 @@ def install() -> None:
             kernel = _barrier if short in _BARRIERS else _collective
             distributed.register_lazy_kernel(name, functools.partial(kernel, short))
     distributed.serve_lazy_from(lambda: hardware.device)
-    distributed.before_shutdown(flights.land_all)
+    distributed.before_shutdown(flights.land_all, in_use=lambda: bool(tapes))
     atexit.register(flights.land_all)
 
 
