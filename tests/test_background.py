@@ -1,6 +1,7 @@
 """No step waits for a compiler, whatever becomes of the compile."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -16,7 +17,8 @@ from portable_backend import Portable
 
 import torch_lazy
 from torch_lazy import config, explain, wait_compiles
-from torch_lazy.runtime import background, policy, race
+from torch_lazy._torch.pickling import dumps
+from torch_lazy.runtime import background, cutting, policy, race
 from torch_lazy.runtime.race import Race
 
 TESTS = str(Path(__file__).parent)
@@ -61,6 +63,16 @@ def order(orders):
         return lambda: [[*map(int, line.split())] for line in log.read_text().splitlines()]
 
     return give
+
+
+def test_a_program_is_sent_to_a_worker_without_any_lazy_tensor():
+    x = ramp(3).to(LAZY)
+    for _ in range(2):  # The second time, the signatures know where the free shells are.
+        x.sin().cos().sum().item()
+    program = cutting.cache.entries()[-1].program
+    assert any(each.signature.homes[0] for each in program.instructions)
+    for each in pickle.loads(dumps(program)).instructions:
+        assert each.signature.homes == [None, None]
 
 
 class Gated(CheckingBackend):

@@ -77,6 +77,11 @@ class Signature:
         """Its form and integers, once `forms` has been asked."""
         self._describe(arguments)
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """For a compiler's process, which must not be sent the shells' lazy tensors."""
+        slots = {name: getattr(self, name) for name in self.__slots__ if name != "__weakref__"}
+        return None, slots | {"homes": [None, None]}
+
     def _describe(self, arguments: Sequence[Any]) -> None:
         operator = self.operator
         for parameter, argument in operator.operands(arguments):
