@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -71,3 +72,16 @@ def test_the_gpu_that_the_script_chose_comes_before_its_rank(monkeypatch):
         """,
         LOCAL_RANK="1",
     )
+
+
+@pytest.mark.parametrize(("rank", "ordinal"), [("", 0), ("1", 1)])
+def test_xla_offers_jaxs_gpus_as_cuda(rank, ordinal, monkeypatch):
+    jax = pytest.importorskip("jax")
+    from torch_lazy.backends.xla import XlaBackend
+
+    gpus, cpus = [Mock(platform="gpu"), Mock(platform="gpu")], [Mock(platform="cpu")]
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: cpus if backend else gpus)
+    monkeypatch.setenv("LOCAL_RANK", rank)
+    backend = XlaBackend()
+    assert backend.devices() == [("cuda", 0), ("cuda", 1), ("cpu", 0)]
+    assert backend.default_device() == ("cuda", ordinal)

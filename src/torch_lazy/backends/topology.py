@@ -101,8 +101,8 @@ def _check_type(kind: Any) -> None:
         require_choice("device_type", kind, kinds, hint)
     elif kind != _default.type:
         raise ValueError(
-            f"device_type cannot become {kind!r}: it was fixed at {_default.type!r} when the "
-            f"first lazy tensor was made"
+            f"device_type cannot become {kind!r}: it was fixed at {_default.type!r} by the "
+            f"first lazy tensor or autocast block"
         )
 
 
