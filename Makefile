@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
-.PHONY: demo test lint conformance bench test-distributed test-install clean
+.PHONY: demo test lint conformance sweep bench test-distributed test-install clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -26,9 +26,14 @@ lint: .venv/has-dev
 conformance: .venv/has-testing
 	$(BIN)/python -m torch_lazy.testing --backend $(BACKEND) --device-type $(DEVICE_TYPE) $(ARGS)
 
+# Random overlapping writes through Inductor.
+sweep: .venv/has-dev
+	$(BIN)/python tests/sweep_writes.py $(ARGS)
+
 # To compare with PyTorch/XLA, name its environment: make bench ARGS="--torch-xla ENV/bin/python"
 bench: .venv/has-dev
 	$(BIN)/python benchmarks/speed.py --device-type $(DEVICE_TYPE) $(ARGS)
+	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/recording.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/ddp.py

@@ -328,6 +328,7 @@ def test_without_a_cpp_compiler_it_warns_once_and_interprets(tmp_path):
         warnings.simplefilter("always", UserWarning)
         for size in (2, 2, 3, 3, 3):
             print((torch.ones(size, device="lazy") + 1).sum().item(), end=" ")
+            torch_lazy.wait_compiles()
         print(torch_lazy.metrics.counter_value("ExecuteCompiled"))
         """,
         CXX=str(tmp_path / "no-compiler"),

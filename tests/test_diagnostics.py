@@ -102,14 +102,14 @@ def test_the_optimizers_cut_and_a_backends_fallbacks_and_failures_are_explained(
     use("partial", compile="background")
     weight = ramp(2).to(LAZY).requires_grad_()
     optimizer = torch.optim.SGD([weight])
-    for _ in range(5):
+    for _ in range(6):
         torch_lazy.wait_compiles()
         loss = weight.erf().sum()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert here(-2) in finding(explain(), r"4 cuts by optimizer.step\(\)")
-    assert here(-5) in finding(explain(), "1 fallback of aten::erf, out of the backend")
+    assert here(-2) in finding(explain(), r"5 cuts by optimizer.step\(\)")
+    assert here(-5) in finding(explain(), "3 fallbacks of aten::erf, out of the backend")
     mark_step()
     weight.tan().cpu()
     weight.tan().cpu()

@@ -12,6 +12,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
+from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.exc import InvalidCxxCompiler
@@ -19,6 +20,11 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from torch_lazy._torch.inductor_writes import careful_writes
+
+_LARGE_BYTES = 1 << 19
+_has_many_arguments = CppScheduling.ready_to_flush
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +69,8 @@ def generate(
         with (
             compile_lock,
             mock.patch.object(GraphLowering, "save_output_code", stop),
+            careful_writes(),
+            mock.patch.object(CppScheduling, "ready_to_flush", _ends_function),
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),
         ):
@@ -71,6 +79,16 @@ def generate(
         guards = shapes.produce_guards_expression(symbols) if symbols else None
         return Code(*generated.args, guards or "True")  # type: ignore[call-arg]
     raise RuntimeError("Inductor generated no code")
+
+
+def _ends_function(scheduling: Any) -> bool:
+    """Inductor puts consecutive loops in one function, whose buffers must all exist at once.
+
+    Ending it after a large loop lets the next reuse the memory, while that is still in the cache.
+    """
+    loops = scheduling.kernel_group.scheduled_nodes
+    writes = (each for loop in loops for each in loop.read_writes.writes)
+    return _has_many_arguments(scheduling) or any(x.numbytes_hint() >= _LARGE_BYTES for x in writes)
 
 
 def _symbol(shapes: ShapeEnv, name: str, value: int) -> Any:

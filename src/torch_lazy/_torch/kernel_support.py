@@ -4,7 +4,24 @@ from typing import Any
 
 import torch
 
+from torch_lazy._torch.tensors import storage_use_count
+
 _guards: Any = torch._C._dynamo.guards
 
 DATA_POINTER_FUNCTION: int = _guards._torchinductor_pyobject_tensor_data_ptr
 """The address of a C function from a tensor's Python object to its data."""
+
+
+def has_onednn() -> bool:
+    return bool(torch._C._has_mkldnn and torch._C._get_mkldnn_enabled())
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`torch.mm` uses oneDNN only for 16-bit floats; Inductor reaches it by this op."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def is_sole_user(tensor: torch.Tensor) -> bool:
+    """Whether it covers its storage, and no other tensor is on that."""
+    storage = tensor.untyped_storage()
+    return storage.nbytes() == tensor.nbytes and storage_use_count(storage._cdata) == 2

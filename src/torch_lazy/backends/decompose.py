@@ -1,7 +1,6 @@
 """Replacing nodes by the decompositions that a backend asks for."""
 
 import dataclasses
-import itertools
 import operator
 import types
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_lazy._torch.dispatch import Op, aten, schema_of
 from torch_lazy.backends.base import Backend
 from torch_lazy.graph import Graph, Node, Value
-from torch_lazy.graph.node import map_values, needed_nodes, values_in
+from torch_lazy.graph.node import map_values, needed_nodes, new_ids, values_in
 
 # A decomposition is traced for contiguous operands. These hold for any others as a reshape.
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
@@ -28,8 +27,7 @@ def decompose(graph: Graph, backend: Backend) -> Graph:
     table = backend.decompositions()
     if not table:
         return graph
-    defined = [*graph.inputs, *values_in([node.results for node in graph.nodes])]
-    ids = itertools.count(max((value.id for value in defined), default=0) + 1)
+    ids = new_ids(graph.inputs, graph.nodes)
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     traces: dict[str, torch.fx.Graph | None] = {}
     renamed: dict[Value, Value] = {}

@@ -1,5 +1,6 @@
 """Values and the nodes that compute them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -56,6 +57,12 @@ def map_values(function: Callable[[Value], Any], tree: Any) -> Any:
     if isinstance(tree, (tuple, list)):
         return tuple(map_values(function, item) for item in tree)
     return tree
+
+
+def new_ids(inputs: Sequence[Value], nodes: Sequence[Node]) -> Iterator[int]:
+    """Ids that no value of a graph has."""
+    defined = [*inputs, *values_in([node.results for node in nodes])]
+    return itertools.count(max((value.id for value in defined), default=0) + 1)
 
 
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:

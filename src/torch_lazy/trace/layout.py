@@ -4,6 +4,7 @@ import math
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -102,13 +103,18 @@ class Layout:
             count *= self.shape[d]
         return count != self.numel
 
-    def grid(self, total: int, offset: int) -> list[tuple[int, int, int, int]] | None:
+    def grid(
+        self, total: int, offset: int, rows: Iterable[int] = ()
+    ) -> list[tuple[int, int, int, int]] | None:
         """This window as a box in a storage of `total` elements, reshaped to suit it.
 
         Gives (size, start, count, step) for each dimension of that reshape, or None where the
-        window is no such box, as with overlapping windows.
+        window is no such box, as with overlapping windows. The reshape also has a dimension for
+        each stride in `rows`.
         """
         spans = [(self.stride[d], self.shape[d]) for d in self.axes]
+        if extra := [(x, 1) for x in rows if all(x != stride for stride, _ in spans)]:
+            spans = sorted(spans + extra, key=lambda span: span[0], reverse=True)
         box = []
         outer = total
         for stride, count in [*spans, (1, 1)]:

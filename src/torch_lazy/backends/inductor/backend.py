@@ -17,6 +17,7 @@ from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
 from torch_lazy.backends.inductor.executable import SUPPLIED, Built, InductorExecutable
 from torch_lazy.backends.inductor.faults import gets_wrong, reworded
+from torch_lazy.backends.inductor.layouts import with_channels_last
 from torch_lazy.backends.inductor.linking import take_apart
 from torch_lazy.backends.inductor.triton_executable import Module, TritonExecutable, build_module
 from torch_lazy.graph import Device, Graph, Node
@@ -41,7 +42,8 @@ class InductorBackend(Backend):
 
     def supports(self, node: Node) -> bool:
         # A worker does not know the user's custom ops.
-        return node.op.namespace == "aten" and not gets_wrong(node)
+        is_known = node.op.namespace == "aten" or worker.local.worker is None
+        return is_known and not gets_wrong(node)
 
     def compile(self, graph: Graph) -> Executable:
         if worker.local.worker is None:
@@ -106,7 +108,8 @@ def _build(graph: Graph) -> Built | Module:
 
     if gpu is not None:
         return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
-    code = inductor.generate(_writing_in_place(graph), make_inputs, graph.symbols, _OPTIONS)
+    module = _writing_in_place(with_channels_last(graph))
+    code = inductor.generate(module, make_inputs, graph.symbols, _OPTIONS)
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
     library = None if cpp is None else inductor.build_library(cpp)

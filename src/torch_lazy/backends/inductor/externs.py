@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from torch_lazy.backends.inductor import products
+
 
 class Kernels:
-    mm = staticmethod(torch.mm)
+    mm = staticmethod(products.mm)
     bmm = staticmethod(torch.bmm)
-    addmm = staticmethod(torch.addmm)
+    addmm = staticmethod(products.addmm)
     baddbmm = staticmethod(torch.baddbmm)
     convolution = staticmethod(torch.convolution)
 

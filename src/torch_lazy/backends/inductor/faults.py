@@ -1,7 +1,6 @@
 """Nodes for which Inductor's answer is not eager's: reworded, or left for PyTorch to run."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from torch_lazy._torch.dispatch import aten, schema_of
 from torch_lazy.graph import Graph, Node, Value
-from torch_lazy.graph.node import map_values, values_in
+from torch_lazy.graph.node import map_values, new_ids
 
 _Test = Callable[[Any], bool]
 
@@ -29,8 +28,7 @@ def gets_wrong(node: Node) -> bool:
 
 def reworded(graph: Graph) -> Graph:
     """The same function, without the complex ops that Inductor mishandles."""
-    defined = [*graph.inputs, *values_in([node.results for node in graph.nodes])]
-    ids = itertools.count(max((value.id for value in defined), default=0) + 1)
+    ids = new_ids(graph.inputs, graph.nodes)
     nodes: list[Node] = []
     for node in graph.nodes:
         complex_operands = sum(value.dtype.is_complex for value in node.operands)

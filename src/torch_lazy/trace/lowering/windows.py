@@ -35,17 +35,32 @@ def read(b: Builder, contents: Contents, window: Layout, offset: int | Value) ->
 
 def _read(b: Builder, contents: Contents, window: Layout, offset: int | Value) -> Value:
     value = _elements(b, contents, window.dtype)
-    box = None if isinstance(offset, Value) else window.grid(value.shape[0], offset)
+    box = _box(contents, window, offset, value.shape[0])
     if box is None:
         value = b.call(aten.index.Tensor, value, [_addresses(b, window, offset)])
     else:
         value = b.reshape(value, [size for size, *_ in box])
         for dim, (_, start, count, step) in enumerate(box):
             value = b.slice(value, dim, start, count, step)
-    order = _storage_order(window)
-    value = b.reshape(value, [window.shape[d] if d in window.axes else 1 for d in order])
-    value = b.permute(value, [order.index(d) for d in range(len(order))])
-    return b.expand(_apply_bits(b, value, window), window.shape)
+    return b.expand(_apply_bits(b, _unflattened(b, value, window), window), window.shape)
+
+
+def _box(
+    contents: Contents, window: Layout, offset: int | Value, total: int
+) -> list[tuple[int, int, int, int]] | None:
+    """In the buffer's own shape if that will do: a compiler sees through slices, not reshapes."""
+    if isinstance(offset, Value):
+        return None
+    own = contents.layout
+    rows = [own.stride[d] for d in own.axes] if own.dtype is window.dtype else []
+    return window.grid(total, offset, rows) or window.grid(total, offset)
+
+
+def _unflattened(b: Builder, elements: Value, layout: Layout) -> Value:
+    """From a layout's distinct elements in the order of the storage, to its dimensions."""
+    order = _storage_order(layout)
+    value = b.reshape(elements, [layout.shape[d] if d in layout.axes else 1 for d in order])
+    return b.permute(value, [order.index(d) for d in range(len(order))])
 
 
 def write(
@@ -59,7 +74,7 @@ def write(
         return Contents(new, Layout(window.dtype, window.shape, window.stride))
     new = b.permute(new, _storage_order(window))
     value = _elements(b, contents, window.dtype)
-    box = None if isinstance(offset, Value) else window.grid(value.shape[0], offset)
+    box = _box(contents, window, offset, value.shape[0])
     if box is None:
         addresses = _addresses(b, window, offset)
         value = b.call(aten.index_put.default, value, [addresses], b.reshape(new, addresses.shape))
@@ -71,6 +86,8 @@ def write(
         for dim, (_, start, _, step) in reversed(list(enumerate(box))):
             value = b.replace_slice(nested[dim], value, dim, start, step)
     value = b.flatten(value)
+    if window.dtype is contents.layout.dtype:
+        return Contents(_unflattened(b, value, contents.layout), contents.layout)
     if contents.layout.nbytes % window.dtype.itemsize:
         whole = _elements(b, contents, torch.uint8)
         value = b.replace_slice(whole, _reinterpret(b, value, torch.uint8), 0, 0)

@@ -1,0 +1,87 @@
+"""How Inductor writes to a part of a tensor. Like `inductor`, only a compile imports this."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.fx_passes import reinplace
+from torch._inductor.scheduler import Scheduler
+
+from torch_lazy._torch.dispatch import aten
+
+LARGE_TENSOR = 1 << 14
+
+_lower_copy = lowering.lowerings[aten.copy_.default]
+_lower_put = lowering.index_put_impl_
+_may_fuse_write = Scheduler.fusable_weak_dep
+
+
+@contextlib.contextmanager
+def careful_writes() -> Iterator[None]:
+    """In place where that saves a pass, and never by a loop that also reads other elements.
+
+    Left alone, Inductor makes one loop of `u[0] = 1; u[1:] = u[:-1] * 2`, which reads what it has
+    just written.
+    """
+    table, scatter = reinplace.inplaceable_ops, reinplace._generalized_scatter
+    in_place = dataclasses.replace(table[scatter], extra_check=_is_worth_it)
+    with (
+        mock.patch.dict(table, {scatter: in_place}),
+        mock.patch.dict(lowering.lowerings, {aten.copy_.default: _copy}),
+        mock.patch.object(lowering, "index_put_impl_", _put),
+        mock.patch.object(Scheduler, "fusable_weak_dep", _reads_only_what_it_replaces),
+    ):
+        yield
+
+
+def _is_worth_it(scatter: torch.fx.Node) -> bool:
+    """Inductor would rewrite a whole tensor under a mask, even for one row of a large one."""
+    sizes = [x if isinstance(x, int) else x.node.hint for x in scatter.meta["val"].shape]
+    return math.prod(sizes) >= LARGE_TENSOR or reinplace.should_reinplace_scatter(scatter)
+
+
+def _apart_from(target: Any, value: Any) -> Any:
+    """A value that reads the target gets a loop of its own, for the scheduler to merge if safe."""
+    if not isinstance(value, ir.TensorBox) or value is target:
+        return value
+    target.realize()
+    loop = lowering.clone(value)
+    if target.get_name() not in loop.get_read_names():
+        return value
+    loop.realize()
+    return loop
+
+
+def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
+    return _lower_copy(target, _apart_from(target, source), non_blocking)
+
+
+def _put(target: Any, indices: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(target, ir.TensorBox) and _is_stored(target):
+        indices, values = [_apart_from(target, x) for x in indices], _apart_from(target, values)
+    return _lower_put(target, indices, values, *args, **kwargs)
+
+
+def _is_stored(value: Any) -> bool:
+    while isinstance(value, (ir.MutableBox, ir.BaseView)):
+        value = value.data
+    return isinstance(value, ir.Buffer)
+
+
+def _reads_only_what_it_replaces(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
+    """Its own test misses the reads of a buffer that an earlier write has given a new name."""
+    if not _may_fuse_write(scheduler, dependency, reader, writer):
+        return False
+    real_name = scheduler.mutation_real_name
+    (write,) = (x for x in writer.read_writes.writes if x.name == dependency.mutating_buf)
+    return all(
+        (read.index, read.size) == (write.index, write.size)
+        for read in reader.read_writes.reads
+        if isinstance(read, MemoryDep) and real_name.get(read.name) == real_name[write.name]
+    )

@@ -1,0 +1,37 @@
+"""Channels-last convolutions, said in the graph.
+
+On the CPU Inductor always convolves channels-last, but lays other values out as they were traced.
+So it would store each activation three times: as traced, for the convolution, and for its gradient.
+"""
+
+import dataclasses
+
+import torch
+
+from torch_lazy._torch.dispatch import aten
+from torch_lazy.graph import Graph, Node, Value
+from torch_lazy.graph.node import new_ids
+
+_IMAGES = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
+"""How many of each op's first arguments are images or filters."""
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def with_channels_last(graph: Graph) -> Graph:
+    """Inductor drops each of these copies whose operand turns out to be channels-last already."""
+    ids = new_ids(graph.inputs, graph.nodes)
+    copies: dict[Value, Value] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        images = node.args[: _IMAGES.get(node.op, 0)]
+        if images and all(len(each.shape) == 4 and each.dtype in _DTYPES for each in images):
+            for each in images:
+                if each not in copies:
+                    copies[each] = dataclasses.replace(each, id=next(ids))
+                    options = {"memory_format": torch.channels_last}
+                    nodes.append(Node(aten.clone.default, (each,), options, copies[each]))
+            args = (*(copies[each] for each in images), *node.args[len(images) :])
+            node = dataclasses.replace(node, args=args)
+        nodes.append(node)
+    return dataclasses.replace(graph, nodes=tuple(nodes))
