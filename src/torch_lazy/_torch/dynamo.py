@@ -1,4 +1,7 @@
-"""Dynamo's tables and graphs, and the parts of autograd that the bridge needs. Imports Dynamo."""
+"""Dynamo's tables and graphs, and the parts of autograd that the bridge needs.
+
+Importing Dynamo imports this module, so only its functions may import Dynamo.
+"""
 
 import contextlib
 import types
@@ -6,9 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import trace_rules
-from torch._dynamo.backends import registry
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
@@ -16,9 +16,6 @@ from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
 _frames = _C._dynamo.eval_frame
-
-CHECKPOINT = tag_activation_checkpoint
-"""Stands for `torch.utils.checkpoint` in a graph. Called as it is, it would draw anew."""
 
 # Switches that a capture can put back if it stops halfway.
 REVERSIBLE = (
@@ -33,12 +30,16 @@ keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    from torch._dynamo.backends import registry
+
     if name not in registry._COMPILER_FNS:
         registry.register_backend(backend, name)
 
 
 def never_inline(paths: Iterable[str]) -> None:
     """Make a call of any function in these files and folders a graph break."""
+    from torch._dynamo import trace_rules
+
     trace_rules.SKIP_DIRS.extend(paths)
     trace_rules._recompile_re()
 
@@ -79,6 +80,13 @@ def examples_of(node: torch.fx.Node) -> list[Any]:
 
 def stands_for_plain_tensor(example: Any) -> bool:
     return type(example) is FakeTensor and example.layout is torch.strided
+
+
+def checkpoints_in(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The nodes that stand for `torch.utils.checkpoint`. Called as they are, they draw anew."""
+    from torch._higher_order_ops.wrap import tag_activation_checkpoint
+
+    return graph.find_nodes(op="call_function", target=tag_activation_checkpoint)
 
 
 def checkpoint_context(region: torch.fx.GraphModule) -> Any:

@@ -1,6 +1,6 @@
 """`torch.compile(fn, backend="lazy")`: each of Dynamo's graphs goes on the tape as one entry.
 
-Its other modules import Dynamo, so they are loaded only once something else has.
+Its other modules are loaded only once something has imported Dynamo.
 """
 
 from torch_lazy._torch import dynamo_import

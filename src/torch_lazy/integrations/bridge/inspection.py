@@ -80,7 +80,7 @@ def _only_calls_ops(node: Node) -> bool:
 def restore_checkpoints(module: GraphModule) -> None:
     """Make checkpointed regions call `torch.utils.checkpoint`, as they did before tracing."""
     for each in _modules(module):
-        for node in each.graph.find_nodes(op="call_function", target=dynamo.CHECKPOINT):
+        for node in dynamo.checkpoints_in(each.graph):
             replacement = each.graph.create_node(
                 "call_function", _checkpoint, node.args, node.kwargs
             )
