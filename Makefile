@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
-.PHONY: demo test lint conformance sweep bench test-distributed test-install clean
+.PHONY: demo test lint conformance sweep bench test-distributed test-install test-simulated-gpu clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -41,6 +41,9 @@ bench: .venv/has-dev
 # Two ranks under torchrun, and on each compiler.
 test-distributed: .venv/has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/distributed_cases.py $(ARGS)
+
+test-simulated-gpu: .venv/has-dev
+	PYTHONPATH=tests TORCH_LAZY_DEVICE_TYPE=cuda $(BIN)/pytest -p simulated_gpu tests/cuda_cases.py
 
 # Installs a wheel and a git URL, each into a new environment, and runs them outside the checkout.
 test-install:

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAZY, assert_same, count, fallbacks, ramp, use
-from models import MODELS, training_losses
 from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
@@ -80,6 +79,8 @@ def test_a_module_keeps_its_parameters_and_can_be_saved(gpu):
 
 @pytest.mark.parametrize("name", ["llama", "conv_net"])
 def test_training_matches_the_cpu(name):
+    from models import MODELS, training_losses  # Only this case pays for transformers.
+
     expected = list(training_losses(MODELS[name], "cpu", 2, lambda: None))
     for each in ("interpreter", "checking", *COMPILERS):
         use(each)

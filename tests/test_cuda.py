@@ -33,7 +33,9 @@ def test_on_a_gpu():
 
 @simulated
 def test_on_a_simulated_gpu_of_the_second_rank():
-    run_cases("-p", "simulated_gpu", LOCAL_RANK="1")
+    """`make test-simulated-gpu` runs the slower cases too."""
+    quick = "not (training or layers or inductors or torchscript or (checking and bad_index))"
+    run_cases("-p", "simulated_gpu", "-k", quick, LOCAL_RANK="1")
 
 
 def test_asking_for_a_gpu_where_there_is_none():
