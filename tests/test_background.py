@@ -308,3 +308,20 @@ def test_processes_that_share_a_cache_compile_once_between_them(order, tmp_path)
     pair = [start(tmp_path, ending) for _ in range(2)]
     assert all(each.communicate()[0].split()[1:] in (["1"], ["3"]) for each in pair)
     assert len(log()) == 1
+
+
+def test_a_child_forked_during_a_compile_compiles_for_itself(monkeypatch):
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", -1)
+    Gated.gate.clear()
+    install(Gated)
+    steps(2)
+    if not (child := os.fork()):
+        try:
+            Gated.gate = threading.Event()
+            Gated.gate.set()
+            wait_compiles()
+            steps(1)
+        finally:
+            os._exit(count("ExecuteCompiled"))
+    Gated.gate.set()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1

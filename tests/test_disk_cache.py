@@ -11,7 +11,7 @@ from helpers import LAZY, assert_same, count, ramp, run_script, use
 
 import torch_lazy
 from torch_lazy import config
-from torch_lazy.runtime import cutting
+from torch_lazy.runtime import cutting, disk_cache
 
 
 class Storing(torch_lazy.Backend):
@@ -122,3 +122,40 @@ def test_a_second_process_runs_inductors_code_from_its_first_step_without_a_comp
     assert run_script(script).stdout == "1 None 1 False\n"
     second = run_script(script, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), CXX="missing")
     assert second.stdout == "None 1 3 False\n"
+
+
+def test_deterministic_mode_has_entries_of_its_own():
+    compiles_and_hits()
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert compiles_and_hits() == (1, 0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_constant_that_differs_between_processes_is_still_compiled():
+    use("storing", compile="background")
+    for slope in (0.1, 0.2, 0.3, 0.1):
+        cutting.cache.clear()
+        for _ in range(3):
+            torch_lazy.metrics.reset()
+            torch.nn.functional.leaky_relu(ramp(4).to(LAZY), slope).cpu()
+            torch_lazy.wait_compiles()
+        assert count("ExecuteCompiled") == 1
+
+
+def test_models_of_many_widths_each_get_symbolic_sizes(backend):
+    backend.accepts_sizes = True
+    for width in range(20, 31):
+        cutting.cache.clear()
+        torch_lazy.metrics.reset()
+        for length in range(2, 8):
+            ramp(length, width).to(LAZY).tanh().cpu()
+        assert count("BackendCompile") == 3
+
+
+def test_an_entry_that_is_too_large_evicts_no_other(monkeypatch):
+    monkeypatch.setattr(config, "cache_bytes", 1000)
+    disk_cache.store("small", b"1")
+    disk_cache.store("large", bytes(2000))
+    assert [each.stem for each in entries()] == ["small"]

@@ -81,3 +81,10 @@ def test_a_scalar_that_overflows_is_still_refused_for_a_new_size():
     torch.zeros(3, dtype=torch.int8, device=LAZY).fill_(1)
     with pytest.raises(RuntimeError, match="overflow"):
         torch.zeros(4, dtype=torch.int8, device=LAZY).fill_(1000)
+
+
+def test_an_argument_that_happens_to_equal_a_size_is_not_taken_for_it():
+    table = torch.nn.Embedding(16, 8).to(LAZY)
+    for length in (16, 12):
+        table(torch.arange(length, device=LAZY)).sum().backward()
+    assert table.weight.grad[:, 0].tolist() == [2] * 12 + [1] * 4

@@ -195,3 +195,19 @@ def test_a_moving_index_makes_no_new_graph_and_at_most_one_more_compile():
     assert_matches_eager(program)
     assert (count("UncachedCompile"), count("BackendCompile")) == (1, 2)
     assert count("ExecuteInterpreted") == 3
+
+
+def test_a_family_keeps_each_backends_executables_apart():
+    runs = []
+
+    class Logging(Symbolic):
+        def compile(self, graph):
+            executable = super().compile(graph)
+            return lambda *inputs: runs.append(inputs[0].numel()) or executable(*inputs)
+
+    torch_lazy.register_backend("logging", Logging)
+    for name, sizes in [("symbolic", [3]), ("logging", [4, 5, 6]), ("symbolic", [3])]:
+        use(name)
+        for size in sizes:
+            ramp(size).to(LAZY).cos().cpu()
+    assert runs == [4, 5, 6]

@@ -5,6 +5,7 @@ is cut. Draws that depend on tensor values, such as `multinomial`, cut and run a
 `fused_draws` is the other way.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,12 +31,16 @@ def _drawn(op: Op, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Ten
         return values
     # The stream that a kernel draws depends on the strides that it writes.
     layout, device = Layout.of(target), target.device
+    return _uploaded(lambda: op(layout.empty(), *args, **kwargs), device)
 
-    def draw() -> torch.Tensor:
-        tapes[device.index].note_upload(layout.nbytes)
-        return adopt(op(layout.empty(), *args, **kwargs), device)
 
-    return hoisted(draw)
+def _uploaded(draw: Callable[[], torch.Tensor], device: torch.device) -> torch.Tensor:
+    def upload() -> torch.Tensor:
+        drawn = draw()
+        tapes[device.index].note_upload(drawn.nbytes)
+        return adopt(drawn, device)
+
+    return hoisted(upload)
 
 
 def _fill_with_draw(op: Op) -> Kernel:
@@ -62,8 +67,7 @@ def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -
         draw = partial(
             torch.randperm, n, generator=generator, dtype=out.dtype, device=hardware.device
         )
-        device = out.device
-        return out.resize_(n).copy_(hoisted(lambda: adopt(draw(), device)))
+        return out.resize_(n).copy_(_uploaded(draw, out.device))
 
 
 @kernel_in(KERNELS, aten.native_dropout.default)
@@ -74,8 +78,8 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     with bare_kernels(), no_overrides():
         # A GPU's own kernel draws otherwise than `bernoulli_`.
         if hardware.on_gpu and p < 1 and config.rng == "eager":
-            like, device = Layout.of(x), x.device
-            mask = hoisted(lambda: adopt(torch.native_dropout(like.empty(), p, True)[1], device))
+            like = Layout.of(x)
+            mask = _uploaded(lambda: torch.native_dropout(like.empty(), p, True)[1], x.device)
             return x * mask * (1 / (1 - p)), mask
         mask = _drawn(aten.bernoulli_.float, torch.empty_like(x, dtype=torch.bool), 1 - p)
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

@@ -15,7 +15,7 @@ from torch_lazy.runtime.cache import Entry
 from torch_lazy.runtime.compiling import Compiler, obtain
 from torch_lazy.runtime.executor import current_executor
 from torch_lazy.runtime.interpreter import interpret
-from torch_lazy.runtime.jobs import Job
+from torch_lazy.runtime.jobs import request_for
 from torch_lazy.runtime.residence import host_copy
 from torch_lazy.trace.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction
@@ -153,7 +153,7 @@ class _Check:
             entry = Entry(snapshot.program, tape, "", self.entry.cut_site, 0)
             entry.usage.observe(tape)
             compiler = Compiler(config.backend, get_backend(config.backend), executor)
-            compiled = obtain(Job(entry, compiler, symbolic=False).request(), None, compiler)
+            compiled = obtain(request_for(entry, compiler.backend), None, compiler)
             compiled.run(tape, executor.execute)
 
         with bare_kernels(), no_overrides():

@@ -25,6 +25,9 @@ class Job(Protocol):
 
     def run(self) -> None: ...
 
+    def abandon(self) -> None:
+        """Called instead of `finish`, in a child that was forked meanwhile."""
+
     def finish(self, error: BaseException | None) -> None:
         """Called between two runs of graphs, on one of the user's threads."""
 
@@ -32,7 +35,7 @@ class Job(Protocol):
 class _Queue:
     def __init__(self) -> None:
         self.waiting: list[Job] = []
-        self.is_busy = False
+        self.running: Job | None = None
         self.changed = threading.Condition()
         self.worker = worker.Worker()
         self.dispatcher: threading.Thread | None = None
@@ -44,7 +47,7 @@ class _Queue:
 
     def _next(self) -> Job | None:
         with self.changed:
-            self.is_busy = False
+            self.running = None
             self.changed.notify_all()
             if not self.changed.wait_for(lambda: self.waiting, IDLE_SECONDS):
                 self.worker.stop()
@@ -52,7 +55,7 @@ class _Queue:
                 return None
             job = max(self.waiting, key=lambda each: each.cost)
             self.waiting.remove(job)
-            self.is_busy = True
+            self.running = job
             return job
 
     def _run_for_a_time(self, job: Job) -> BaseException | None:
@@ -98,12 +101,12 @@ def submit(job: Job) -> None:
 
 def is_idle() -> bool:
     with _queue.changed:
-        return not (_queue.waiting or _queue.is_busy or ended)
+        return not (_queue.waiting or _queue.running or ended)
 
 
 def wait() -> None:
     with _queue.changed:
-        _queue.changed.wait_for(lambda: not _queue.waiting and not _queue.is_busy)
+        _queue.changed.wait_for(lambda: not _queue.waiting and not _queue.running)
 
 
 def finish_ended() -> None:
@@ -135,6 +138,8 @@ def _abandon() -> None:
 def _forget() -> None:
     global _queue
     _queue.worker.disown()
+    for job in filter(None, [_queue.running, *_queue.waiting]):
+        job.abandon()
     _queue = _Queue()
 
 

@@ -35,7 +35,7 @@ class Family:
         self.executor_key = executor_key
         self.usage = Usage(program)
         self.standing = Standing()
-        self.disk_key: str | None = None
+        self.standings: dict[Any, Standing] = {}
         self.examples: list[Example] = []
         """The first members, and the latest that nothing compiled would run."""
 
@@ -77,6 +77,7 @@ class Entry:
         self.last_used = 0
         self.usage = Usage(program)
         self.standing = Standing()
+        self.standings: dict[Any, Standing] = {}
         form, self.integers = forms.split(program)
         key = form, self.ordinal, executor_key
         self.family = _families.get(key) or Family(program, form, executor_key)

@@ -30,7 +30,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def key_for(parts: dict[str, Any]) -> str:
-    everything = parts | _machine() | {"threads": torch.get_num_threads()}
+    everything = parts | _machine()
     if hardware.on_gpu:
         everything["gpu"] = torch.cuda.get_device_name(hardware.device)
     return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
@@ -138,9 +138,10 @@ def _files(suffix: str) -> list[tuple[os.stat_result, Path]]:
 def _evict() -> None:
     total = 0
     for status, path in sorted(_files(_SUFFIX), key=lambda entry: -entry[0].st_mtime_ns):
-        total += status.st_size
-        if total > config.cache_bytes:
+        if total + status.st_size > config.cache_bytes:
             path.unlink(missing_ok=True)
+        else:
+            total += status.st_size
     for status, path in _files(_DRAFT_SUFFIX):
         if status.st_mtime < time.time() - _DRAFT_SECONDS:  # Its writer was killed.
             path.unlink(missing_ok=True)

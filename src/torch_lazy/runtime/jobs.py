@@ -16,6 +16,9 @@ from torch_lazy.runtime.compiling import Compiler
 from torch_lazy.runtime.plan import Example, Request
 from torch_lazy.trace.tape import lock
 
+STORED_VARIANTS = 8
+"""How many symbolic forms of one family the disk keeps."""
+
 unavailable: weakref.WeakSet[Backend] = weakref.WeakSet()
 
 
@@ -25,8 +28,10 @@ class Job:
         self.standing = entry.family.standing if symbolic else entry.standing
         self.change = entry.misfit
         """Why an earlier compiled form will not do, and the line to blame."""
-        self._devices = _devices(compiler.backend, entry.ordinal)
-        self._key = disk_key(entry, compiler, len(self.standing.compiled) if symbolic else None)
+        variant = len(self.standing.compiled)
+        if variant >= STORED_VARIANTS:  # Models that differ only in width are of one family.
+            variant = hash(tuple(entry.integers)) % STORED_VARIANTS
+        self._key = disk_key(entry, compiler, variant if symbolic else None)
         self._compiled: Compiled | None = None
         self._seconds = 0.0
 
@@ -34,29 +39,16 @@ class Job:
     def cost(self) -> float:
         return self.standing.cost
 
-    def request(self) -> Request:
-        """Made when the compile starts, with all that has been learnt until then."""
-        entry = self.entry
-        usage = entry.family.usage if self.symbolic else entry.usage
-        with lock:
-            numbers = entry.usage.numbers or []
-            others = [x for x in entry.family.examples if x.integers != entry.integers]
-            return Request(
-                entry.program,
-                numbers,
-                frozenset(usage.varying),
-                frozenset(usage.outputs),
-                frozenset(usage.dead_inputs),
-                devices=self._devices,
-                examples=[*others, Example(entry.integers, numbers)] if self.symbolic else (),
-                interpreted=min(self.standing.rates, default=None),
-            )
-
     def run(self) -> None:
         start = time.perf_counter()
         with journal.span("compiling", self.entry.number):
-            self._compiled = compiling.obtain(self.request(), self._key, self.compiler)
+            # Made only now, with all that has been learnt while the job was waiting.
+            request = request_for(self.entry, self.compiler.backend, self.symbolic)
+            self._compiled = compiling.obtain(request, self._key, self.compiler)
         self._seconds = time.perf_counter() - start
+
+    def abandon(self) -> None:
+        self.standing.is_queued = False
 
     def finish(self, error: BaseException | None) -> None:
         entry, standing = self.entry, self.standing
@@ -77,6 +69,23 @@ class Job:
                 journal.note("recompile", *self.change, self._seconds)
             else:
                 entry.seconds += self._seconds
+
+
+def request_for(entry: Entry, backend: Backend, symbolic: bool = False) -> Request:
+    owner = entry.family if symbolic else entry
+    with lock:
+        usage, numbers = owner.usage, entry.usage.numbers or []
+        others = [each for each in entry.family.examples if each.integers != entry.integers]
+        return Request(
+            entry.program,
+            numbers,
+            frozenset(usage.varying | usage.unlike_compiled),
+            frozenset(usage.outputs),
+            frozenset(usage.dead_inputs),
+            _devices(backend, entry.ordinal),
+            examples=[*others, Example(entry.integers, numbers)] if symbolic else (),
+            interpreted=min(owner.standing.rates, default=None),
+        )
 
 
 def note_failure(entry: Entry, error: BaseException, prefix: str = "") -> None:
@@ -107,18 +116,19 @@ def disk_key(entry: Entry, compiler: Compiler, variant: int | None) -> str | Non
     backend, family = compiler.backend, entry.family
     if type(backend).serialize is Backend.serialize:
         return None
-    if family.disk_key is None:
-        family.disk_key = disk_cache.key_for(
+    if family.standing.disk_key is None:
+        family.standing.disk_key = disk_cache.key_for(
             {
                 "graph": hashlib.sha256(repr(family.form).encode()).hexdigest(),
                 "devices": (config.device_type, _devices(backend, entry.ordinal)),
                 "backend": (compiler.name, type(backend).__qualname__, backend.cache_key()),
                 "executor": family.executor_key,
+                "threads and determinism": family.standing.setting[1:],
             }
         )
     if variant is not None:
-        return f"{family.disk_key}-sizes{variant}"
+        return f"{family.standing.disk_key}-sizes{variant}"
     # Only the distinct integers are spelled out: this is on the path of every new shape.
     distinct = {each: i for i, each in enumerate(dict.fromkeys(entry.integers))}
     integers = repr(([*distinct], [distinct[each] for each in entry.integers]))
-    return f"{family.disk_key}-{hashlib.sha256(integers.encode()).hexdigest()[:32]}"
+    return f"{family.standing.disk_key}-{hashlib.sha256(integers.encode()).hexdigest()[:32]}"

@@ -51,9 +51,9 @@ def compiled_form(
         if entry.sightings > 1:
             journal.note("not compiled", DETERMINISTIC, entry.cut_site)
         return None
-    setting = backend, torch.get_num_threads()
-    if entry.standing.setting != setting:
-        _start_afresh(entry, setting, _compiler(backend, executor))
+    setting = _setting(backend)
+    if entry.standing.setting != setting or entry.family.standing.setting != setting:
+        _switch_to(setting, entry, _compiler(backend, executor))
     if background.ended:
         background.finish_ended()
 
@@ -99,10 +99,11 @@ def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: GraphEx
     """Queue what has repeated and has nothing compiled, whatever it has cost."""
     compiler = _compiler(backend, executor)
     for entry in sorted(entries, key=lambda each: -each.last_used):
-        current = entry.standing.setting == (backend, torch.get_num_threads())
-        if not (current and entry.is_candidate) or backend in jobs.unavailable:
+        is_current = entry.standing.setting == _setting(backend)
+        if not (is_current and entry.is_candidate) or backend in jobs.unavailable:
             continue
-        request = Job(entry, compiler, symbolic=False).request()
+        _switch_to(entry.standing.setting, entry, compiler)
+        request = jobs.request_for(entry, backend)
         if any(each.serves(request) for each in entry.compiled_forms()):
             continue
         if _suits_symbols(entry, backend):
@@ -121,17 +122,23 @@ def _compiler(backend: Backend, executor: GraphExecutor) -> Compiler:
     return Compiler(config.backend, backend, executor, factory if is_portable else None)
 
 
-def _start_afresh(entry: Entry, setting: object, compiler: Compiler) -> None:
-    """With whatever an earlier process has left on the disk."""
+def _setting(backend: Backend) -> tuple[Backend, int, bool]:
+    return backend, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+
+
+def _switch_to(setting: object, entry: Entry, compiler: Compiler) -> None:
+    """A new standing starts with whatever an earlier process has left on the disk."""
     family = entry.family
-    if family.standing.setting != setting:
-        family.standing, family.disk_key = Standing(setting, MAX_COMPILES_PER_FAMILY), None
-        variants = range(MAX_COMPILES_PER_FAMILY * compiler.backend.accepts_sizes)
-        stored = (_stored(entry, compiler, variant) for variant in variants)
+    is_new = setting not in family.standings
+    family.standing = family.standings.setdefault(
+        setting, Standing(setting, MAX_COMPILES_PER_FAMILY)
+    )
+    if is_new and compiler.backend.accepts_sizes:
+        stored = (_stored(entry, compiler, variant) for variant in range(jobs.STORED_VARIANTS))
         family.standing.compiled = [*filter(None, itertools.takewhile(bool, stored))]
-        family.standing.compiles_left -= len(family.standing.compiled)
-    entry.standing = Standing(setting, MAX_COMPILES_PER_GRAPH)
-    if own := _stored(entry, compiler, None):
+    is_new = setting not in entry.standings
+    entry.standing = entry.standings.setdefault(setting, Standing(setting, MAX_COMPILES_PER_GRAPH))
+    if is_new and (own := _stored(entry, compiler, None)):
         entry.standing.compiled = [own]
 
 
@@ -143,7 +150,7 @@ def _stored(entry: Entry, compiler: Compiler, variant: int | None) -> Compiled |
         # Its successor must serve the other process too, or the two would take turns to compile.
         usage = entry.usage if variant is None else entry.family.usage
         usage.outputs.update(compiled.plan.lowered.output_slots)
-        usage.varying |= compiled.plan.varying
+        usage.unlike_compiled |= compiled.plan.varying
     return compiled
 
 
@@ -160,12 +167,14 @@ def _learn(entry: Entry, tape: Tape) -> bool:
     helps, change = True, None
     for compiled in entry.compiled_forms():
         positions, slots = compiled.misfits(tape)
-        entry.usage.varying |= positions
+        entry.usage.unlike_compiled |= positions
         change = change or _change(entry, positions, slots)
         if compiled.race.is_lost:
             return False
-        if not positions.isdisjoint(compiled.plan.varying):
-            helps = False  # A constant that cannot become an input.
+        stuck = positions & compiled.plan.varying  # Constants that cannot become inputs.
+        helps &= stuck.isdisjoint(entry.usage.varying)
+        if stuck and compiled.plan.fit:
+            entry.family.standing.compiles_left = 0
     entry.family.observe(entry)
     entry.misfit = change
     return helps

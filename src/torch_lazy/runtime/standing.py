@@ -9,7 +9,7 @@ from torch_lazy.runtime.compiled import Compiled
 class Standing:
     def __init__(self, setting: Any = None, compiles_left: int = 0) -> None:
         self.setting = setting
-        """The backend, and all else that compiled code is made for. A new one starts afresh."""
+        """The backend, and all else that compiled code is made for. Each has its own standing."""
         self.compiled: list[Compiled] = []
         """A graph has at most one. A family gets another for sizes that the earlier ones refuse."""
         self.compiles_left = compiles_left
@@ -20,6 +20,8 @@ class Standing:
         """The latest interpreted runs, in seconds for each unit of `Entry.work`."""
         self.static_compiles = 0
         """For a family: how many of its members have been compiled on their own."""
+        self.disk_key: str | None = None
+        """For a family: what the keys of all its members start with."""
 
     def give_up(self) -> None:
         self.compiled, self.compiles_left = [], 0

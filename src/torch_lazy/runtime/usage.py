@@ -16,6 +16,8 @@ class Usage:
         """The inputs that have been dead at every cut."""
         self.varying: set[int] = set()
         """The positions of the numbers that have differed between tapes."""
+        self.unlike_compiled: set[int] = set()
+        """And of those that differ from what an executable, maybe another process's, holds."""
         self.numbers: list[Any] | None = None
         """The latest tape's."""
         self._changed = program.changed
@@ -31,6 +33,7 @@ class Usage:
         self.outputs |= other.outputs
         self.dead_inputs &= other.dead_inputs
         self.varying |= other.varying
+        self.unlike_compiled |= other.unlike_compiled
 
     def _differences(self, numbers: list[Any]) -> set[int]:
         before, self.numbers = self.numbers, list(numbers)

@@ -65,7 +65,8 @@ class Pattern:
             for x in signature.operands
         ]
         for position in _shape_arguments(operator):
-            arguments[position] = numbered(arguments[position])
+            sizes = arguments[position]
+            arguments[position] = numbered([sizes] if isinstance(sizes, int) else sizes)
         if "attention" in operator.family:  # One number of heads must divide the other.
             arguments.append([each.shape[1:2] for each in layouts[:4]])
         self._signature = signature
@@ -144,7 +145,7 @@ def _goes_by_precedent(operator: Operator) -> bool:
 
 @functools.cache
 def _shape_arguments(operator: Operator) -> list[int]:
-    names = size_arguments(operator.op) & {"size", "normalized_shape"}
+    names = size_arguments(operator.op) & {"size", "normalized_shape", "num_weights"}
     return [i for i, each in enumerate(operator.parameters) if each.name in names]
 
 
