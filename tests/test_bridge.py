@@ -488,3 +488,11 @@ def test_cpu_graphs_run_as_they_are_and_options_are_refused():
     assert_same(bridged(lambda x: x.sin())(ramp(3)), ramp(3).sin())
     with pytest.raises(RuntimeError, match="takes no mode; choose the compiler"):
         bridged(lambda x: x.cos(), mode="max-autotune")(ramp(3).to(LAZY))
+
+
+def test_a_tensor_made_on_the_bare_device_meets_the_inputs():
+    def program(wrap, device):
+        function = wrap(lambda x: x + torch.arange(3, device=device))
+        return [function(ramp(3).to(device)) for _ in range(2)]
+
+    check(program)

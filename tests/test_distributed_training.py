@@ -111,6 +111,12 @@ def fsdp(rank, device, variant):
         with warnings.catch_warnings(action="ignore"):
             for each in model.modules():
                 getattr(each, "reset_parameters", bool)()
+    elif variant == "broadcast":
+        from torch.distributed.checkpoint import state_dict
+
+        model = shard(Net(), mesh_on(device))
+        options = state_dict.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        state_dict.set_model_state_dict(model, {} if rank else Net().state_dict(), options=options)
     elif variant == "hybrid":
         model = shard(Net(), mesh_on(device, 2, 1, names=("replicate", "shard")))
     elif variant == "mixed":
@@ -179,7 +185,7 @@ def test_ddp_reaches_eagers_weights(ranks, variant, backend):
 
 @pytest.mark.parametrize(
     ("variant", "backend"),
-    cases(["uneven"], ["no_sync", "clipped", "meta", "hybrid", "mixed", "no_mesh"]),
+    cases(["uneven"], ["no_sync", "clipped", "meta", "broadcast", "hybrid", "mixed", "no_mesh"]),
 )
 def test_fsdp_reaches_eagers_weights(ranks, variant, backend):
     ranks.run(compare, "fsdp", variant, backend=backend)

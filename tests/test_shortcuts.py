@@ -71,3 +71,17 @@ def test_irregular_foreach_lists_act_as_in_eager():
     )
     with pytest.raises(RuntimeError, match="same number of tensors"):
         torch._foreach_add_([on_device], [on_device, on_device])
+
+
+@pytest.mark.parametrize("device", [CPU, LAZY])
+def test_a_foreach_write_is_seen_by_autograd_and_refused_for_an_inference_tensor(device):
+    weight = ramp(3).to(device).requires_grad_()
+    loss = weight.square().sum()
+    with torch.no_grad():
+        torch._foreach_mul_([weight], 2.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        made = ramp(3).to(device) + 1
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        torch._foreach_add_([made], 1.0)

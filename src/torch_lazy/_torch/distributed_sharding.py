@@ -71,3 +71,31 @@ def draw_as_on_the_cpu(unless: Callable[[], bool]) -> None:
         module.is_rng_supported_mesh = is_supported
 
     when_imported("torch.distributed.tensor._random", patch)
+
+
+def broadcast_state_through(hardware: Callable[[], torch.device]) -> None:
+    """A full state dict for a device that the group does not list would be sent from a GPU."""
+
+    def patch(module: Any) -> None:
+        broadcast, distribute = module._broadcast_tensors, module._distribute_tensors
+        call = threading.local()
+
+        def from_hardware(full: Any, local: Any, keys: Any, device: Any, pg: Any = None) -> None:
+            call.lazy = device if device.type == "lazy" else None
+            try:
+                broadcast(full, local, keys, hardware() if call.lazy else device, pg)
+            finally:
+                call.lazy = None
+
+        # The last thing that `broadcast` does.
+        def to_lazy(local: Any, keys: Any, device: Any, pg: Any = None) -> None:
+            if lazy := getattr(call, "lazy", None):
+                for key in filter(local.__contains__, keys):
+                    state = local[key]
+                    is_pair = isinstance(state, tuple)
+                    local[key] = (state[0], state[1].to(lazy)) if is_pair else state.to(lazy)
+            distribute(local, keys, lazy or device, pg)
+
+        module._broadcast_tensors, module._distribute_tensors = from_hardware, to_lazy
+
+    when_imported("torch.distributed._state_dict_utils", patch)

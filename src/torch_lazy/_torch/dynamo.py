@@ -73,6 +73,18 @@ def lay_out_fake_convolutions() -> None:
     table[op] = convolve
 
 
+def spell_out_fake_devices(default_ordinal: Callable[[], int]) -> None:
+    """A fake tensor made on plain "lazy" would be refused beside one on "lazy:0"."""
+    original: Any = FakeTensor.__new__
+
+    def new(cls: Any, fake_mode: Any, elem: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
+        if str(device) == "lazy":
+            device = torch.device("lazy", default_ordinal())
+        return original(cls, fake_mode, elem, device, *args, **kwargs)
+
+    FakeTensor.__new__ = staticmethod(new)  # type: ignore[assignment]
+
+
 def examples_of(node: torch.fx.Node) -> list[Any]:
     """The fake tensors and the numbers that a node gave when it was traced."""
     return tree_leaves(node.meta.get("example_value"))

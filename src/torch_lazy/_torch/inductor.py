@@ -15,8 +15,10 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
+from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -24,6 +26,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch_lazy._torch.inductor_writes import careful_writes
 
 _LARGE_BYTES = 1 << 19
+_WHERE = torch.ops.aten.where.self
+_lower_where = lowerings[_WHERE]
 _has_many_arguments = CppScheduling.ready_to_flush
 
 
@@ -54,8 +58,12 @@ def generate(
     make_inputs: Callable[[Sequence[Any]], Sequence[torch.Tensor]],
     examples: Sequence[int],
     options: dict[str, Any],
+    adjust: Callable[[dict[Any, Any]], dict[Any, Any]] = dict,
 ) -> Code:
-    """Inductor's code for a module that takes `make_inputs(symbols)` and then the symbols."""
+    """Inductor's code for a module that takes `make_inputs(symbols)` and then the symbols.
+
+    `adjust` makes the decompositions to use from Inductor's.
+    """
     shapes = ShapeEnv(duck_shape=False)
     mode = FakeTensorMode(shape_env=shapes, static_shapes=True)
     symbols = [_symbol(shapes, f"size{i}", value) for i, value in enumerate(examples)]
@@ -70,15 +78,26 @@ def generate(
             compile_lock,
             mock.patch.object(GraphLowering, "save_output_code", stop),
             careful_writes(),
+            mock.patch.dict(lowerings, {_WHERE: _where}),
             mock.patch.object(CppScheduling, "ready_to_flush", _ends_function),
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),
         ):
-            compile_fx(module, inputs, config_patches=options | {"fx_graph_cache": False})
+            options = options | {"fx_graph_cache": False}
+            table = adjust(select_decomp_table())
+            compile_fx(module, inputs, config_patches=options, decompositions=table)
     except _Generated as generated:
         guards = shapes.produce_guards_expression(symbols) if symbols else None
         return Code(*generated.args, guards or "True")  # type: ignore[call-arg]
     raise RuntimeError("Inductor generated no code")
+
+
+def _where(*operands: Any) -> Any:
+    """Store each checked index. Inductor would repeat its check at every use, in the inner loop."""
+    chosen = _lower_where(*operands)
+    if chosen.get_dtype() is torch.int64:
+        chosen.realize()
+    return chosen
 
 
 def _ends_function(scheduling: Any) -> bool:

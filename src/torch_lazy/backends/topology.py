@@ -57,7 +57,10 @@ def check_ordinal(device: torch.device) -> int:
     ordinal = default_device().ordinal if device.index is None else device.index
     if ordinal not in _in_use and ordinal not in ordinals():
         known = ", ".join(f"lazy:{each}" for each in ordinals())
-        raise RuntimeError(f"there is no device {device}; backend {config.backend!r} has {known}")
+        advice = "; each rank has one lazy device, so write 'lazy'" * (hardware.local_rank() > 0)
+        raise RuntimeError(
+            f"there is no device {device}; backend {config.backend!r} has {known}{advice}"
+        )
     return ordinal
 
 

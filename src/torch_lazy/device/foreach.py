@@ -26,6 +26,7 @@ _OVERLOADS = {
     "sqrt": {"default": "default"},
 }
 _device_of = attrgetter("device")
+_is_inference = torch.Tensor.is_inference
 
 
 def _looping(name: str, plain_name: str) -> tuple[str, Kernel]:
@@ -35,6 +36,11 @@ def _looping(name: str, plain_name: str) -> tuple[str, Kernel]:
     def kernel(*args: Any, **keywords: Any) -> Any:
         if not _is_regular([each for each in args if isinstance(each, list)]):
             return stock(*args, **keywords)
+        if in_place:
+            # What the dispatcher would have done for each tensor.
+            if not torch.is_inference_mode_enabled() and any(map(_is_inference, args[0])):
+                return stock(*args, **keywords)
+            torch.autograd.graph.increment_version(args[0])
         columns = [each if isinstance(each, list) else [each] * len(args[0]) for each in args]
         rows = zip(*columns, strict=True)
         if takes_value and len(args) == 4:

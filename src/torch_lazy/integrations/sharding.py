@@ -7,7 +7,7 @@ import torch
 
 from torch_lazy._torch import distributed, distributed_sharding, storages
 from torch_lazy._torch.dispatch import kernel_for, op_named
-from torch_lazy.backends import topology
+from torch_lazy.backends import hardware, topology
 from torch_lazy.device.storage import resize_buffer
 from torch_lazy.trace.buffer import buffer_of
 
@@ -17,6 +17,7 @@ def install() -> None:
         distributed.register_lazy_kernel(name, functools.partial(_record_body, name))
     distributed_sharding.default_to_lazy_mesh()
     distributed_sharding.draw_as_on_the_cpu(unless=lambda: topology.gpu_index() is not None)
+    distributed_sharding.broadcast_state_through(lambda: hardware.device)
     if not storages.CAN_RESIZE:
         distributed_sharding.resize_parameters_with(_resize_behind_storage)
 

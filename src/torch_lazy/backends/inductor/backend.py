@@ -15,6 +15,7 @@ from torch_lazy._torch.modes import no_user_modes
 from torch_lazy._torch.pickling import dumps
 from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
+from torch_lazy.backends.inductor.decompositions import improved
 from torch_lazy.backends.inductor.executable import SUPPLIED, Built, InductorExecutable
 from torch_lazy.backends.inductor.faults import gets_wrong, reworded
 from torch_lazy.backends.inductor.layouts import with_channels_last
@@ -109,7 +110,7 @@ def _build(graph: Graph) -> Built | Module:
     if gpu is not None:
         return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
     module = _writing_in_place(with_channels_last(graph))
-    code = inductor.generate(module, make_inputs, graph.symbols, _OPTIONS)
+    code = inductor.generate(module, make_inputs, graph.symbols, _OPTIONS, improved)
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
     library = None if cpp is None else inductor.build_library(cpp)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch import dynamo, dynamo_import
+from torch_lazy.backends import topology
 from torch_lazy.integrations.bridge import inspection
 from torch_lazy.integrations.bridge.calls import BridgedGraph
 
@@ -38,6 +39,7 @@ def register() -> None:
     dynamo.register_backend("lazy", compile_graph)
     dynamo_import.divert_inductor(_compile_if_lazy)
     dynamo.lay_out_fake_convolutions()
+    dynamo.spell_out_fake_devices(lambda: topology.default_device().ordinal)
     dynamo.never_inline(os.path.join(_ROOT, path) for path in _OPAQUE)
     for name, module in list(sys.modules.items()):
         if name.startswith("torch_lazy."):
