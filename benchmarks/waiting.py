@@ -73,9 +73,8 @@ def first_generate(device, args):
 
 
 def in_turns(eager, lazy):
-    """After two lazy runs, each followed by a wait for its compiles."""
-    for _ in range(2):
-        eager(), lazy(), torch_lazy.wait_compiles()
+    """After one lazy run, a wait for its compiles, and another run."""
+    eager(), lazy(), torch_lazy.wait_compiles()
     eager(), lazy()
     interpreted = count("ExecuteInterpreted")
     pairs = [(timed(eager), timed(lazy)) for _ in range(TURNS)]
@@ -106,6 +105,7 @@ def forty_lengths(device, args):
 
 def without_barrier(iterations):
     def measure(device, args):
+        torch.manual_seed(0)
         x, weight = torch.rand(32, 32).to(device), torch.rand(32, 32).div(32).to(device)
         start = time.perf_counter()
         for _ in range(iterations):

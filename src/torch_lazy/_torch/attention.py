@@ -9,6 +9,8 @@ from torch.nn.attention import SDPBackend
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 
+_FLASH = SDPBackend.FLASH_ATTENTION.value
+
 EFFICIENT_ATTENTION = (
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_efficient_attention_backward.default,
@@ -29,7 +31,7 @@ def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would fuse for CPU tensors laid out like these."""
     with bare_kernels(), no_overrides():
         choice = aten._fused_sdp_choice.default(*map(_stand_in, args), **kwargs)
-    return bool(choice == SDPBackend.FLASH_ATTENTION.value)
+    return bool(choice == _FLASH)
 
 
 def _examples(sizes: Any) -> list[int]:

@@ -119,6 +119,8 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._entries: dict[tuple[Any, ...], Entry] = {}
+        self._latest_of_length: weakref.WeakValueDictionary[int, Entry]
+        self._latest_of_length = weakref.WeakValueDictionary()
         self._ops = 0
         self._clock = itertools.count()
 
@@ -134,7 +136,10 @@ class GraphCache:
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1
-            entry = Entry(Program(tape.code), tape, executor_key, site, journal.number_graph())
+            entry = Entry(
+                self._decoded(tape.code), tape, executor_key, site, journal.number_graph()
+            )
+            self._latest_of_length[len(tape.code)] = entry
             journal.logger.info("graph %d is new, cut at %s", entry.number, site)
             self._make_room(len(entry.program.instructions))
             self._entries[key] = entry
@@ -144,6 +149,12 @@ class GraphCache:
         entry.code = tape.code
         entry.last_used = next(self._clock)
         return entry
+
+    def _decoded(self, code: list[Any]) -> Program:
+        like = self._latest_of_length.get(len(code))
+        if like is not None and len(like.code) == len(code):
+            return forms.resized_like(like.program, like.code, code) or Program(code)
+        return Program(code)
 
     def _make_room(self, ops: int) -> None:
         entries = self._entries

@@ -7,13 +7,15 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import ne as is_not_equal
 from typing import Any
 
 from torch_lazy._torch.dispatch import size_arguments
+from torch_lazy.trace.body import Body
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.operator import Operator
-from torch_lazy.trace.program import Program
+from torch_lazy.trace.program import Instruction, Program
 from torch_lazy.trace.signature import Signature
 
 _SIZE = "#"
@@ -28,6 +30,34 @@ def split(program: Program) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
     forms, integers = zip(*parts, strict=True) if parts else ((), ())
     wiring = tuple(itertools.chain.from_iterable([each.slots for each in instructions]))
     return (forms, tuple(program.inputs), wiring), list(integers)
+
+
+def resized_like(program: Program, old: Sequence[Any], new: Sequence[Any]) -> Program | None:
+    """The program of the code `new`, if that differs only in sizes from this one's, `old`.
+
+    It shares the instructions that are the same: a growing cache makes a new program every step.
+    """
+    changed = dict(itertools.compress(zip(old, new, strict=True), map(is_not_equal, old, new)))
+    if Body in map(type, old):
+        return None
+    for before, after in changed.items():
+        if before.__class__ is not after.__class__ or before.__class__ not in _PARTS:
+            return None
+        if _PARTS[before.__class__](before)[0] != _PARTS[before.__class__](after)[0]:
+            return None
+    if list(map(changed.get, old, old)) != new:  # Two sizes were equal, and no longer are.
+        return None
+    result = copy.copy(program)
+    result.layouts = layouts = list(program.layouts)
+    result.instructions = list(program.instructions)
+    for slot in program.inputs:
+        layouts[slot] = changed.get(layouts[slot], layouts[slot])
+    for i, each in enumerate(program.instructions):
+        if signature := changed.get(each.signature):
+            rest = each.slots, each.first_number, each.results, each.last_uses
+            result.instructions[i] = Instruction(signature, *rest)
+            layouts[each.results.start : each.results.stop] = signature.results
+    return result
 
 
 def with_integers(program: Program, integers: Sequence[Sequence[Any]]) -> Program:
@@ -55,6 +85,8 @@ _text = functools.lru_cache(maxsize=4096)(repr)
 
 
 def _of_signature(signature: Signature) -> tuple[Any, tuple[int, ...]]:
+    if signature.parts is not None:
+        return signature.parts
     integers: list[int] = []
 
     def form_of(item: Any) -> Any:
@@ -77,6 +109,9 @@ def _of_signature(signature: Signature) -> tuple[Any, tuple[int, ...]]:
     form = operator.op.name(), signature.default_dtype, layouts, arguments
     signature.parts = repr(form), tuple(integers)
     return signature.parts
+
+
+_PARTS: dict[type, Callable[[Any], Any]] = {Layout: _of_layout, Signature: _of_signature}
 
 
 @functools.cache

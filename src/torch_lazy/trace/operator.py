@@ -71,6 +71,8 @@ class Operator:
     def call(self, arguments: Sequence[Any]) -> Any:
         if not self._keywords:
             return self._call(*arguments)
+        if len(self._keywords) == 1:
+            return self._call(*arguments[:-1], **{self._keywords[0]: arguments[-1]})
         args, kwargs = self.split(arguments)
         return self._call(*args, **kwargs)
 

@@ -56,10 +56,12 @@ RULES: dict[str, Callable[[Call], Value]] = {}
 def wants_input(numbers: Numbers, family: str, name: str, scalar: Scalar) -> bool:
     """Floats are inputs from the start, so that a schedule that begins late compiles nothing.
 
-    Integers and exponents make better code as constants, and seldom change.
+    So is a flag that fills a tensor, such as a loop's "is done". Integers and exponents make better
+    code as constants, and seldom change.
     """
     is_float = isinstance(scalar.example, float) and (family, name) != ("pow", "exponent")
-    return is_float or numbers.has_varied(scalar)
+    is_flag = family == "full" and isinstance(scalar.example, bool)
+    return is_float or is_flag or numbers.has_varied(scalar)
 
 
 @rule_for(RULES, "add", "sub")
