@@ -12,6 +12,7 @@ from helpers import assert_matches_eager, ramp, use
 
 import torch_lazy
 from torch_lazy._torch import inductor_writes
+from torch_lazy.backends.inductor import sweeps
 
 SIZE = 12
 
@@ -56,7 +57,7 @@ def program_for(seed):
 
 if __name__ == "__main__":
     use("inductor")
-    inductor_writes.LARGE_TENSOR = 1
+    inductor_writes.LARGE_TENSOR = sweeps.MIN_ELEMENTS = 1
     with tempfile.TemporaryDirectory() as torch_lazy.config.cache_dir:
         for seed in range(*map(int, sys.argv[1:] or ["60"])):
             print(seed, end=" ", flush=True)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from helpers import assert_matches_eager, assert_same, count, fallbacks, ramp, use
+from helpers import CheckingBackend, assert_matches_eager, assert_same, count, fallbacks, ramp, use
 
 import torch_lazy
-from torch_lazy.backends.inductor import products
+from torch_lazy.backends.inductor import products, sweeps
 
 
 def test_a_write_in_place_never_spoils_a_read():
@@ -13,11 +13,13 @@ def test_a_write_in_place_never_spoils_a_read():
 
     def program(device):
         u, v, w, x, y, z = tensors = [ramp(128, 128).add(i).to(device) for i in range(6)]
+        large = ramp(256, 256).to(device)
         order = torch.arange(128).flip(0).to(device)
         for t in (1, 2, 3):
             for each in tensors:
                 each[0] = 1.5  # Inductor renames a buffer that has been written.
             u[1:-1, 1:-1] = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+            SWEEPS["interior"](large)
             v[1:] = v[:-1].clone()
             w[t : t + 6] = w[t - 1 : t + 5] + 1
             x[order] = x * 0.5
@@ -26,10 +28,39 @@ def test_a_write_in_place_never_spoils_a_read():
             z[1:] = v[1:] + 1
             torch_lazy.mark_step()
             torch_lazy.wait_compiles()
-        return tensors, before
+        return tensors, large, before
 
     assert_matches_eager(program)
     assert count("ExecuteCompiled") == 1 and not fallbacks()
+
+
+SWEEPS = {
+    "interior": lambda u: u[1:-1, 2:-1].copy_(u[:-2, 1:-2] + u[2:, 3:]),
+    "rows": lambda u: u[1:].add_(u[:-1] * 0.5),
+    "transposed": lambda u: u.t()[:-1].copy_(u.t()[1:] * 2),
+    "own elements": lambda u: u[1:].mul_(2),
+    "one row": lambda u: u[0].copy_(u[1] + u[2]),
+}
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_is_rewritten_to_the_same_function(name, monkeypatch):
+    class Rewriting(CheckingBackend):
+        def compile(self, graph):
+            return super().compile(sweeps.with_sweeps_out_of_place(graph))
+
+    def program(device):
+        u = ramp(24, 24).to(device)
+        for _ in range(2):
+            SWEEPS[name](u)
+        return u
+
+    monkeypatch.setattr(sweeps, "MIN_ELEMENTS", 1)
+    torch_lazy.register_backend("rewriting", Rewriting)
+    use("rewriting")
+    assert_matches_eager(program)
+    if name != "transposed":
+        assert bool(CheckingBackend.graphs[0].donations) is (name in ("own elements", "one row"))
 
 
 @pytest.mark.parametrize("bias", [None, ramp(96)])

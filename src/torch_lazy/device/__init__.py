@@ -1,6 +1,6 @@
 """What makes "lazy" a PyTorch device: its kernels, transfers, and the `torch.lazy` module.
 
-Imports `runtime`, `trace`, `_torch`, `metrics` and `config`.
+Imports `runtime` and the packages that it imports.
 """
 
 from torch_lazy._torch import patches

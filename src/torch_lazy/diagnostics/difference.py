@@ -11,7 +11,10 @@ from torch_lazy.trace.signature import Number
 # Without a graph of the very same ops, only this many of the latest are searched.
 _CANDIDATES = 32
 
-_SIZES = "Pad or bucket this size, so that a few shapes repeat; drop or pad a last short batch."
+_SIZES = (
+    "Nothing on Inductor, which compiles one graph for all sizes. Otherwise pad or bucket this "
+    "size, so that a few shapes repeat."
+)
 _STRIDES = "Give this tensor the same layout in every step, for instance with .contiguous()."
 _TYPES = "Keep the dtype, and each number's Python type, the same in every step."
 _ARGUMENTS = "This argument is part of the graph. Keep it fixed, or limit it to a few values."

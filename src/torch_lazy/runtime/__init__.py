@@ -1,4 +1,4 @@
-"""Running the tape: the executor, its cache of graphs, the interpreter and compiled runs.
+"""Running the tape: the executor, its caches, the interpreter, compiles and compiled runs.
 
-Imports `trace`, `backends`, `graph`, `_torch`, `metrics` and `config`.
+Imports `trace` and the packages that it imports.
 """

@@ -20,6 +20,7 @@ from torch_lazy.backends.inductor.executable import SUPPLIED, Built, InductorExe
 from torch_lazy.backends.inductor.faults import gets_wrong, reworded
 from torch_lazy.backends.inductor.layouts import with_channels_last
 from torch_lazy.backends.inductor.linking import take_apart
+from torch_lazy.backends.inductor.sweeps import with_sweeps_out_of_place
 from torch_lazy.backends.inductor.triton_executable import Module, TritonExecutable, build_module
 from torch_lazy.graph import Device, Graph, Node
 from torch_lazy.graph.sizes import sizes_at
@@ -77,7 +78,7 @@ _Loaded = InductorExecutable | TritonExecutable
 def _loaded(built: Built | Module, graph: Graph) -> Executable:
     if isinstance(built, Module):
         return TritonExecutable(built, graph)
-    return InductorExecutable(built, graph)
+    return InductorExecutable(built)
 
 
 @functools.cache
@@ -109,12 +110,13 @@ def _build(graph: Graph) -> Built | Module:
 
     if gpu is not None:
         return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
-    module = _writing_in_place(with_channels_last(graph))
+    graph = with_sweeps_out_of_place(with_channels_last(graph))
+    module = _writing_in_place(graph)
     code = inductor.generate(module, make_inputs, graph.symbols, _OPTIONS, improved)
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
     library = None if cpp is None else inductor.build_library(cpp)
-    return Built(bytecode, library, kernels, code.constants, code.guards)
+    return Built(bytecode, library, kernels, code.constants, code.guards, dict(graph.donations))
 
 
 def _build_in_worker(graph: Graph, threads: int, default_dtype: torch.dtype) -> bytes:

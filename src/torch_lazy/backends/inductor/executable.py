@@ -13,7 +13,6 @@ import torch
 
 from torch_lazy._torch.kernel_support import DATA_POINTER_FUNCTION
 from torch_lazy.backends.inductor import externs
-from torch_lazy.graph import Graph
 
 SUPPLIED = ("extern_kernels",)
 
@@ -28,12 +27,14 @@ class Built:
     """Each kernel's name in the bytecode, and its number in the library."""
     constants: dict[str, torch.Tensor]
     guards: str
+    donations: dict[int, int]
+    """Those of the graph's that it takes."""
 
 
 class InductorExecutable:
-    def __init__(self, built: Built, graph: Graph) -> None:
+    def __init__(self, built: Built) -> None:
         self.built = built
-        self._donations = sorted(graph.donations.items())
+        self._donations = sorted(built.donations.items())
         namespace = {"extern_kernels": externs.Kernels(), **built.constants, **_kernels(built)}
         exec(marshal.loads(built.bytecode), namespace)
         self._call: Any = namespace["call"]
