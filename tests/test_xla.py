@@ -235,6 +235,7 @@ def test_two_host_devices(tmp_path):
                 return results
 
         torch_lazy.config.backend = "xla"
+        torch_lazy.config.compile = "blocking"
         jax.config.update("jax_num_cpu_devices", 2)
         jax.config.update("jax_default_device", jax.devices()[1])
         torch_lazy.register_executor(Watching())
