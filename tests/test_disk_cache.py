@@ -2,8 +2,10 @@
 
 import errno
 import os
+import pickle
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from helpers import LAZY, assert_same, count, ramp, run_script, use
 
 import torch_lazy
 from torch_lazy import config
+from torch_lazy._torch.pickling import dumps
 from torch_lazy.runtime import cutting, disk_cache
 
 
@@ -159,3 +162,13 @@ def test_an_entry_that_is_too_large_evicts_no_other(monkeypatch):
     disk_cache.store("small", b"1")
     disk_cache.store("large", bytes(2000))
     assert [each.stem for each in entries()] == ["small"]
+
+
+def test_what_is_stored_names_no_module_of_the_users(monkeypatch):
+    script = types.ModuleType("script")
+    script.torch = torch
+    constants = [torch.channels_last, torch.strided, torch.float16, torch.device("cpu")]
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "modules", {"script": script, **sys.modules})
+        data = dumps(constants)
+    assert b"script" not in data and pickle.loads(data) == constants

@@ -2,8 +2,11 @@
 
 import io
 import pickle
+import pkgutil
 import types
 from typing import Any
+
+import torch
 
 from torch_lazy._torch.dispatch import Op, op_named
 
@@ -16,6 +19,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Op):
             return op_named, (value.name(),)
+        if isinstance(value, torch.memory_format):
+            # Its own way goes through the first module that has imported torch, maybe a script.
+            return pkgutil.resolve_name, (str(value),)
         if isinstance(value, types.MappingProxyType):
             return _read_only, (dict(value),)
         return NotImplemented

@@ -30,9 +30,9 @@ MAX_COMPILES_PER_FAMILY = 4
 MEMBERS_TO_FIT = 3
 """Two examples fit any line, and so cannot tell a size from its square."""
 
-SECONDS_PER_GRAPH = 0.25
-SECONDS_PER_OP = 2e-4
-"""What interpreting must have cost before a compile: a few percent of what that will take."""
+SECONDS_PER_GRAPH = 1.0
+SECONDS_PER_OP = 5e-3
+"""What interpreting must have cost before a compile: up to a tenth of what Inductor will take."""
 
 DETERMINISTIC = "deterministic algorithms are on, so a compile must not end at a chance moment"
 
