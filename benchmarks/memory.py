@@ -28,6 +28,7 @@ def resident_megabytes(device: str):
             schedule.step()
             optimizer.zero_grad()
             torch_lazy.mark_step()
+        torch_lazy.wait_compiles()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         yield {"megabytes": pages * os.sysconf("SC_PAGE_SIZE") / 1e6}
 
