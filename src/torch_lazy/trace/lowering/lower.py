@@ -1,5 +1,6 @@
 """Running a program symbolically: each buffer holds a value, and each write replaces it."""
 
+import functools
 import types
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch_lazy.graph.ir import Graph
 from torch_lazy.graph.node import Value, values_in
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.layout import HOST, Layout
-from torch_lazy.trace.lowering import checks, scalars, windows
+from torch_lazy.trace.lowering import checks, corrections, scalars, windows
 from torch_lazy.trace.lowering.builder import Builder
 from torch_lazy.trace.lowering.numbers import Numbers, Scalar
 from torch_lazy.trace.lowering.windows import Contents
@@ -22,14 +23,6 @@ from torch_lazy.trace.signature import Signature
 
 # With `out=`, these accumulate in the dtype of that tensor.
 _ACCUMULATING = frozenset({"cumprod", "cumsum", "mean", "nansum", "prod", "sum"})
-
-# For 16-bit inputs beside float32 weights, their kernels compute and keep statistics in float32.
-# Their meta kernels and decompositions would round those to 16 bits, so the inputs are widened.
-_NORMS = frozenset({
-    "_native_batch_norm_legit", "_native_batch_norm_legit_no_training",
-    "native_batch_norm_backward", "native_group_norm", "native_group_norm_backward",
-    "native_layer_norm", "native_layer_norm_backward",
-})  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,17 +101,11 @@ class _Lowering:
             else:
                 operands.append(self.numbers.scalar(position))
 
-        returns = signature.returns
-        dtypes = {x.dtype for x in operands if isinstance(x, Value)}
-        if signature.operator.family in _NORMS and torch.float32 in dtypes and len(dtypes) > 1:
-            operands = [
-                self.b.cast(x, torch.float32) if isinstance(x, Value) else x for x in operands
-            ]
-            returns = [Value(-1, torch.float32, x.shape) if x else None for x in returns]
-
-        made, written = self._call_functional(signature, signature.bind(operands), returns)
-        if made and signature.operator.family in ("_linalg_det", "_linalg_slogdet"):
-            made[-2:] = self._saved_factors(operands[0], signature.operands[0])
+        call = functools.partial(self._call_functional, signature)
+        if rule := corrections.RULES.get(signature.operator.family):
+            made, written = rule(self.b, signature, operands, call)
+        else:
+            made, written = call(operands, signature.returns)
         for slot, value in zip(instruction.results, made, strict=True):
             layout = self.layouts[slot]
             self.contents[slot] = Contents(self.b.cast(value, layout.dtype), layout)
@@ -129,24 +116,11 @@ class _Lowering:
                 self.b, self.contents[slot], window, offsets[i], value
             )
 
-    def _saved_factors(self, matrix: Value, layout: Layout) -> list[Value]:
-        """The LU factors and pivots that a determinant saves for its gradient.
-
-        Eager factorises the transpose of a contiguous real matrix, and any other as it is. The
-        gradient goes by the lazy tensor's strides, whatever strides a compiler has chosen.
-        """
-        recorded = torch.empty_strided(layout.shape, layout.stride, device="meta")
-        if recorded.is_contiguous() and not matrix.dtype.is_complex:
-            *batch, rows, columns = range(len(matrix.shape))
-            matrix = self.b.permute(matrix, [*batch, columns, rows])
-        op = aten.linalg_lu_factor_ex.default
-        return list(self.b.add(op, (matrix,), {}, self.b.result_types(op, (matrix,), {}))[:2])
-
     def _call_functional(
-        self, signature: Signature, arguments: list[Any], returns: Any
+        self, signature: Signature, operands: list[Any], returns: Any
     ) -> tuple[list[Value], list[Value]]:
         """Call the op's pure form. Gives the new results, and the written operands' values."""
-        operator = signature.operator
+        operator, arguments = signature.operator, signature.bind(operands)
         if not operator.written:
             results = self._call(signature, operator, operator.named(arguments), returns)
             return list(values_in(results)), []
