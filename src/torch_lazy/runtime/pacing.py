@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_lazy.trace import tape as tapes
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.tape import Tape
+from torch_lazy.trace.tape import Tape, is_op
 
 LOOP_CODE_LENGTH = 3000
 """About 1,000 ops. Once a loop has been found, a short graph of it compiles sooner."""
@@ -32,7 +31,7 @@ def next_limit(tape: Tape) -> int | None:
     """For a tape over its limit: None to go on, or else cut, and give the next tape this limit."""
     code = tape.code
     if tape.countdown is None:
-        starts = [i for i, item in enumerate(code) if _is_op(item)]
+        starts = [i for i, item in enumerate(code) if is_op(item)]
         ops = [code[i] for i in starts]
         period = _period(ops)
         is_heavy = tape.uploaded > tapes.MAX_UPLOADED_BYTES
@@ -48,13 +47,9 @@ def next_limit(tape: Tape) -> int | None:
         limit = max(min(LOOP_CODE_LENGTH, tapes.MAX_CODE_LENGTH), two_iterations)
         tape.countdown = Countdown(-len(ops) % period, len(code), limit)
     countdown: Countdown = tape.countdown
-    countdown.ops -= sum(map(_is_op, code[countdown.counted :]))
+    countdown.ops -= sum(map(is_op, code[countdown.counted :]))
     countdown.counted = len(code)
     return countdown.next_limit if countdown.ops <= 0 else None
-
-
-def _is_op(item: Any) -> bool:
-    return item.__class__ is not int and item.__class__ is not Layout
 
 
 def _period(ops: Iterable[Any]) -> int | None:

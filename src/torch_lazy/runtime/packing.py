@@ -13,11 +13,10 @@ from torch_lazy.runtime import flights
 from torch_lazy.runtime.interpreter import interpret
 from torch_lazy.runtime.residence import evict
 from torch_lazy.trace.buffer import Buffer
-from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.signature import Signature
-from torch_lazy.trace.tape import Tape
+from torch_lazy.trace.tape import Tape, is_op
 
 _COPIES = frozenset({"cat", "clone", "copy", *UNINITIALISED})
 
@@ -26,7 +25,7 @@ _packings = metrics.counter("CollectivePacking")
 
 def pack(tape: Tape, operands: Iterable[Buffer]) -> None:
     """Run the tape if all that it does is to copy data into these buffers. Hold the lock."""
-    ops = (each for each in tape.code if not isinstance(each, (int, Layout)))
+    ops = filter(is_op, tape.code)
     if not tape.code or not all(
         isinstance(each, Signature) and each.operator.family in _COPIES for each in ops
     ):

@@ -26,7 +26,7 @@ def split(program: Program) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
     """The form, whose repr is the same in every process; each input's and each op's integers."""
     instructions = program.instructions
     parts = [_of_layout(program.layouts[slot]) for slot in program.inputs]
-    parts += [each.signature.parts or _of_signature(each.signature) for each in instructions]
+    parts += [_of_signature(each.signature) for each in instructions]
     forms, integers = zip(*parts, strict=True) if parts else ((), ())
     wiring = tuple(itertools.chain.from_iterable([each.slots for each in instructions]))
     return (forms, tuple(program.inputs), wiring), list(integers)

@@ -258,6 +258,11 @@ class Tape:
         self.clear()
 
 
+def is_op(item: Any) -> bool:
+    """Whether an item of a tape's `code` is a signature or a body, and not a slot or an input."""
+    return item.__class__ is not int and item.__class__ is not Layout
+
+
 class _Tapes(dict[int, Tape]):
     def __missing__(self, ordinal: int) -> Tape:
         return self.setdefault(ordinal, Tape(ordinal))
