@@ -1,5 +1,6 @@
 """No step waits for a compiler, whatever becomes of the compile."""
 
+import functools
 import os
 import pickle
 import signal
@@ -73,6 +74,25 @@ def test_a_program_is_sent_to_a_worker_without_any_lazy_tensor():
     assert any(each.signature.homes[0] for each in program.instructions)
     for each in pickle.loads(dumps(program)).instructions:
         assert each.signature.homes == [None, None]
+
+
+def test_an_executors_compile_is_called_even_if_it_bears_the_defaults_name(order):
+    graphs = []
+
+    class Wrapping(torch_lazy.GraphExecutor):
+        @functools.wraps(torch_lazy.GraphExecutor.compile)
+        def compile(self, graph, backend):
+            graphs.append(graph)
+            return super().compile(graph, backend)
+
+    order("")
+    previous = torch_lazy.register_executor(Wrapping())
+    try:
+        steps(2)
+        wait_compiles()
+    finally:
+        torch_lazy.register_executor(previous)
+    assert len(graphs) == 1
 
 
 class Gated(CheckingBackend):

@@ -140,5 +140,10 @@ class Backend(abc.ABC):
         """Release what the backend holds. Called once, when the process exits."""
 
 
+def serializes(backend: Backend) -> bool:
+    """Whether its executables can be stored on disk, or come from another process."""
+    return type(backend).serialize is not Backend.serialize
+
+
 class BackendUnavailable(RuntimeError):
     """A backend cannot compile on this machine, so all its graphs are interpreted."""

@@ -86,7 +86,7 @@ class GraphExecutor:
         """
         tape = tape_for(device)
         with lock:
-            if not _overrides(self, "should_sync_tensor"):
+            if not self._overrides("should_sync_tensor"):
                 cutting.cut(tape, self, journal.MARK_STEP)
                 return
             with postponing(tape, lambda buffer: self.should_sync_tensor(info_of(buffer))):
@@ -126,7 +126,12 @@ class GraphExecutor:
         """Run a compiled graph. Override it to profile runs, or to place them on a stream."""
         return executable(*inputs)
 
+    def _overrides(self, name: str) -> bool:
+        """Whether a subclass, or an assignment, has replaced this method."""
+        return getattr(getattr(self, name), "__func__", None) is not _DEFAULT_METHODS[name]
 
+
+_DEFAULT_METHODS = dict(vars(GraphExecutor))
 _current = GraphExecutor()
 
 
@@ -141,7 +146,7 @@ def register_executor(executor: GraphExecutor) -> GraphExecutor:
         executor.register_tensor(info)
         weakref.finalize(buffer, executor.unregister_tensor, info).atexit = False
 
-    watches = _overrides(executor, "register_tensor") or _overrides(executor, "unregister_tensor")
+    watches = executor._overrides("register_tensor") or executor._overrides("unregister_tensor")
     with lock:
         previous, _current = _current, executor
         for tape in tapes.values():
@@ -153,10 +158,6 @@ def register_executor(executor: GraphExecutor) -> GraphExecutor:
 
 def current_executor() -> GraphExecutor:
     return _current
-
-
-def _overrides(executor: GraphExecutor, name: str) -> bool:
-    return getattr(type(executor), name) is not getattr(GraphExecutor, name)
 
 
 def cut(tape: Tape, cause: str, site: str | None = None) -> None:

@@ -6,7 +6,7 @@ import warnings
 import weakref
 
 from torch_lazy.backends import topology
-from torch_lazy.backends.base import Backend, BackendUnavailable
+from torch_lazy.backends.base import Backend, BackendUnavailable, serializes
 from torch_lazy.config import config
 from torch_lazy.graph import Device
 from torch_lazy.runtime import compiling, disk_cache, journal
@@ -114,7 +114,7 @@ def _devices(backend: Backend, ordinal: int) -> tuple[Device, tuple[Device, ...]
 def disk_key(entry: Entry, compiler: Compiler, variant: int | None) -> str | None:
     """Of the entry's own compiled form, or of one of its family's. None if nothing is stored."""
     backend, family = compiler.backend, entry.family
-    if type(backend).serialize is Backend.serialize:
+    if not serializes(backend):
         return None
     if family.standing.disk_key is None:
         family.standing.disk_key = disk_cache.key_for(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_lazy import metrics
-from torch_lazy.backends.base import Backend, BackendUnavailable
+from torch_lazy.backends.base import Backend, BackendUnavailable, serializes
 from torch_lazy.backends.registry import factory_named
 from torch_lazy.config import config
 from torch_lazy.runtime import background, compiling, jobs, journal
@@ -115,9 +115,9 @@ def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: GraphEx
 def _compiler(backend: Backend, executor: GraphExecutor) -> Compiler:
     factory = factory_named(config.backend)
     is_portable = (
-        type(backend).serialize is not Backend.serialize
+        serializes(backend)
         and "__main__" not in (type(backend).__module__, getattr(factory, "__module__", None))
-        and type(executor).compile.__qualname__ == "GraphExecutor.compile"
+        and not executor._overrides("compile")
     )
     return Compiler(config.backend, backend, executor, factory if is_portable else None)
 
