@@ -42,7 +42,7 @@ def train(model, batches: torch.Tensor, device: str) -> tuple[list[float], list[
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
         progress.set_postfix(loss=f"{losses[-1]:.3f}")
-        if len(losses) == WARM_UP:
+        if len(losses) == WARM_UP < len(batches):
             # A real run would carry on meanwhile, but this one would end before the compile does.
             torch_lazy.wait_compiles()
     return losses, seconds
@@ -109,7 +109,8 @@ def main() -> None:
     ]
 
     eager = train(copy.deepcopy(model), batches, "cpu")
-    print("After three steps the lazy run waits for its compile, which can take a minute.")
+    if args.steps > WARM_UP:
+        print("After three steps the lazy run waits for its compile, which can take a minute.")
     report(train(model, batches, "lazy"), eager)
 
 

@@ -44,6 +44,14 @@ def test_it_prints_equal_losses_and_the_counts(demo, capsys):
     assert lines[-2:] == ["Distinct graphs: 2; compiled: 1", "Fallbacks: 0"]
 
 
+def test_it_waits_for_no_compile_that_no_step_would_use(demo, capsys):
+    use("checking", compile="background")
+    demo("--steps", "3", "--length", "9")
+    out = capsys.readouterr().out
+    assert "compiled: 0" in out
+    assert "waits" not in out
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
