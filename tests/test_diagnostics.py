@@ -178,6 +178,16 @@ def test_the_run_command_keeps_the_exit_status_and_reports(tmp_path, ending, sta
     assert ("KeyError: 'boom'" in done.stderr) == (status == 1)
 
 
+def test_the_run_command_writes_its_page_though_the_pipe_has_closed(tmp_path):
+    (tmp_path / "train.py").write_text("import sys\nsys.stdin.read()\n")
+    command = [sys.executable, "-m", "torch_lazy", "run", "--html", "report.html", "train.py"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe) as process:
+        process.stdout.close()
+        process.stdin.close()
+    assert "0 steps" in (tmp_path / "report.html").read_text()
+
+
 def test_strict_passes_steady_steps():
     losses = training_losses(MODELS["conv_net"], LAZY, 6)
     next(losses), next(losses)

@@ -52,9 +52,11 @@ def _run_script(args: argparse.Namespace) -> None:
         except BaseExceptionGroup:
             traceback.print_exc()
         report = explain()
-        print(f"\n{report}", flush=True)
-        if page:
-            page.write_text(report.html(), encoding="utf-8")
+        try:
+            print(f"\n{report}", flush=True)
+        finally:  # A pipe to `head` may have closed.
+            if page:
+                page.write_text(report.html(), encoding="utf-8")
 
 
 def _manage_cache(args: argparse.Namespace) -> None:
