@@ -183,6 +183,29 @@ def test_ddp_reaches_eagers_weights(ranks, variant, backend):
     ranks.run(compare, "ddp", variant, backend=backend)
 
 
+def ddp_with_device_ids(rank):
+    def gradients(device, **placement):
+        torch.manual_seed(rank)
+        model = DistributedDataParallel(Net().to(device), **placement)
+        output = model(torch.randn(8, 4))  # DDP moves it to the device that it was given.
+        output.square().sum().backward()
+        assert output.device.type == device.type
+        return [each.grad for each in model.parameters()]
+
+    expected = gradients(CPU)
+    for named in (LAZY, "lazy", "lazy:0", 0):
+        assert_same(gradients(LAZY, device_ids=[named]), expected)
+    assert_same(gradients(LAZY, device_ids=[0], output_device=LAZY), expected)
+    with pytest.raises(RuntimeError, match="there is no device lazy:1"):
+        gradients(LAZY, device_ids=["lazy:1"])
+    with pytest.raises(ValueError, match="Expected a non cpu device"):
+        gradients(LAZY, device_ids=[CPU])
+
+
+def test_ddp_takes_the_lazy_device_as_its_device_id(ranks):
+    ranks.run(ddp_with_device_ids)
+
+
 @pytest.mark.parametrize(
     ("variant", "backend"),
     cases(["uneven"], ["no_sync", "clipped", "meta", "broadcast", "hybrid", "mixed", "no_mesh"]),

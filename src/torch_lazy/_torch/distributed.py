@@ -81,6 +81,19 @@ def serve_lazy_from(hardware: Callable[[], torch.device]) -> None:
         setattr(ProcessGroup, name, redirect(getattr(ProcessGroup, name)))
 
 
+def accept_lazy_device_ids(ordinal: Callable[[torch.device], int]) -> None:
+    """DDP takes a device without an index for the accelerator's current one, whatever its type."""
+    module: Any = torch.nn.parallel.distributed
+    original = module._get_device_index
+
+    def device_index(device: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(device, (str, torch.device)) and torch.device(device).type == "lazy":
+            return ordinal(torch.device(device))
+        return original(device, *args, **kwargs)
+
+    module._get_device_index = device_index
+
+
 def before_shutdown(finish: Callable[[], None], in_use: Callable[[], bool]) -> None:
     """Call `finish` from `destroy_process_group`, which has no hook but does call `shutdown`.
 

@@ -17,7 +17,7 @@ from torch_lazy import metrics
 from torch_lazy._torch import distributed
 from torch_lazy._torch.dispatch import op_named, schema_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.backends import hardware
+from torch_lazy.backends import hardware, topology
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import executor, flights, journal
 from torch_lazy.runtime.flights import Arrival, Flight, Window
@@ -44,6 +44,7 @@ def install() -> None:
             kernel = _barrier if short in _BARRIERS else _collective
             distributed.register_lazy_kernel(name, functools.partial(kernel, short))
     distributed.serve_lazy_from(lambda: hardware.device)
+    distributed.accept_lazy_device_ids(topology.check_ordinal)
     distributed.before_shutdown(flights.land_all, in_use=lambda: bool(tapes))
     atexit.register(flights.land_all)
 
