@@ -1,6 +1,7 @@
 """The pure IR: its text, its checker, what lowering produces, and donation."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -156,3 +157,17 @@ def test_a_determinants_gradient_does_not_depend_on_strides(name):
         return torch.autograd.grad(sum(x.det() + x.slogdet()[1] for x in matrices), matrices)
 
     assert_matches_eager(program, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["checking", "torchscript", "xla"])
+def test_complex_constants_keep_their_infinities_and_signed_zeros(name):
+    use(name)
+    parts = [(1, math.inf), (-math.inf, math.nan), (-1, -0.0), (0, -1), (-0.0, 1)]
+
+    def program(device):
+        z = torch.zeros(2, dtype=torch.complex64).to(device)
+        filled = [torch.view_as_real(torch.full_like(z, complex(*each))) for each in parts]
+        return filled, [x[:, :1].signbit() for x in filled], filled[2].signbit()
+
+    assert_matches_eager(program)
+    assert count("ExecuteCompiled") == 1

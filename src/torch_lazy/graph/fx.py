@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import operator
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,12 @@ def to_fx(graph: Graph) -> torch.fx.GraphModule:
     def look_up(tree: Any) -> Any:
         return map_values(nodes.__getitem__, map_sizes(size_node, tree))
 
+    def argument_for(argument: Any) -> Any:
+        if isinstance(argument, complex) and not reads_back(argument):
+            return fx.call_function(complex, (argument.real, argument.imag))
+        # FX's passes expect an op's list arguments as lists.
+        return list(look_up(argument)) if isinstance(argument, tuple) else look_up(argument)
+
     def define(results: Results, node: torch.fx.Node) -> None:
         if isinstance(results, Value):
             nodes[results] = node
@@ -35,11 +42,8 @@ def to_fx(graph: Graph) -> torch.fx.GraphModule:
                     define(item, fx.call_function(operator.getitem, (node, i)))
 
     for node in graph.nodes:
-        # FX's passes expect an op's list arguments as lists.
-        args = tuple(_listed(look_up(argument)) for argument in node.args)
-        kwargs = {
-            name: _listed(look_up(argument)) for name, argument in placed_keywords(node, graph)
-        }
+        args = tuple(map(argument_for, node.args))
+        kwargs = {name: argument_for(argument) for name, argument in placed_keywords(node, graph)}
         define(node.results, fx.call_function(node.op, args, kwargs))
     fx.output(look_up(graph.outputs))
     return torch.fx.GraphModule(torch.nn.Module(), fx)
@@ -52,5 +56,9 @@ def placed_keywords(node: Node, graph: Graph) -> list[tuple[str, Any]]:
     return [*node.kwargs.items()]
 
 
-def _listed(argument: Any) -> Any:
-    return list(argument) if isinstance(argument, tuple) else argument
+def reads_back(number: complex) -> bool:
+    """Before torch 2.14, FX writes its repr: `infj` is no literal, and `-1j` has a real -0.0."""
+    try:
+        return repr(ast.literal_eval(repr(number))) == repr(number)
+    except ValueError:
+        return False
