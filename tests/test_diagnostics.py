@@ -3,14 +3,16 @@
 import html.parser
 import io
 import logging
+import math
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LAZY, assert_same, ramp, use
+from helpers import LAZY, CheckingBackend, assert_same, ramp, use
 from models import MODELS, training_losses
 from planted_fault import CosineForSine
 
@@ -273,6 +275,33 @@ def test_checking_finds_a_planted_fault_and_writes_a_script(checking):
     assert "Tensor-likes are not close" in done.stderr
     with open(script) as file:
         assert re.findall(r"= torch.ops.aten.(\w+)\.", file.read()) == ["sin"]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x.to(torch.float8_e4m3fn),
+        lambda x: x.to(torch.float8_e5m2),
+        lambda x: torch.full_like(x, complex(math.nan, math.inf), dtype=torch.complex64),
+    ],
+)
+def test_checking_and_its_script_take_8_bit_floats_and_complex_infinities(checking, program):
+    class Zeroing(torch_lazy.Backend):
+        def compile(self, graph):
+            return lambda *inputs: [*map(torch.zeros_like, graph.to_fx()(*inputs))]
+
+    torch_lazy.register_backend("suspect", Zeroing)
+    use("suspect")
+    with pytest.raises(MismatchError, match="4 of 4 elements differ") as caught:
+        program(ramp(4).to(LAZY)).cpu()
+    script = str(caught.value).rpartition("python ")[2]
+    with pytest.raises(AssertionError, match="Tensor-likes are not close"):
+        runpy.run_path(script)
+
+    torch_lazy.register_backend("suspect", CheckingBackend)
+    runpy.run_path(script)
+    config.check = "on"
+    assert_same(program(ramp(4).to(LAZY)), program(ramp(4)))
 
 
 def test_checking_notices_a_small_update_that_was_skipped(checking):

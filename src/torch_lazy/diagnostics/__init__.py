@@ -1,4 +1,4 @@
 """Reports on what the device does.
 
-Imports every package but `integrations` and `testing`.
+Imports `device` and the packages that it imports.
 """

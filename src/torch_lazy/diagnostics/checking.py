@@ -9,6 +9,7 @@ from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends.registry import get_backend
 from torch_lazy.config import config
 from torch_lazy.diagnostics import reproducer
+from torch_lazy.diagnostics.closeness import mismatch, tolerances
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import cutting
 from torch_lazy.runtime.cache import Entry
@@ -108,7 +109,7 @@ class _Check:
                 guilty, data = alone, operands
         with bare_kernels(), no_overrides():
             expected = self._interpreted(guilty, data)
-            wanted = [reproducer.tolerances(expected[x], data.get(x)) for x in guilty.outputs]
+            wanted = [tolerances(expected[x], data.get(x)) for x in guilty.outputs]
             path = reproducer.write(guilty, self._data(guilty, data), wanted, f"{heading}: {where}")
         return (
             f"{heading}: {where}\nThe tensors now hold the interpreter's values. "
@@ -163,19 +164,9 @@ class _Check:
 
 
 def _first_difference(actual: _Data, expected: _Data, refilled: _Data, before: _Data) -> str | None:
-    """`refilled` had other garbage in its allocations: where it differs, any value will do."""
     for slot, wanted in expected.items():
-        got = actual[slot]
-        if got is None:
+        if actual[slot] is None:
             return "a check on an index or a divisor failed"
-        rtol, atol = reproducer.tolerances(wanted, before.get(slot))
-        defined = torch.isclose(wanted, refilled[slot], 0, 0, equal_nan=True)
-        close = torch.isclose(got, wanted, rtol, atol, equal_nan=True) if atol else got == wanted
-        wrong = (defined & ~close).nonzero()
-        if len(wrong):
-            index = tuple(wrong[0].tolist())
-            return (
-                f"{len(wrong)} of {wanted.numel()} elements differ; at {list(index)} the backend "
-                f"gives {got[index].item()} and the interpreter {wanted[index].item()}"
-            )
+        if found := mismatch(actual[slot], wanted, refilled[slot], before.get(slot)):
+            return found
     return None

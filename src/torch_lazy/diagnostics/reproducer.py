@@ -21,7 +21,7 @@ import base64
 import importlib
 import io
 import sys
-from math import inf, nan
+from cmath import inf, infj, nan, nanj
 
 import torch
 
@@ -53,28 +53,11 @@ def run(device):
 
 
 for got, wanted, (rtol, atol) in zip(run("lazy"), run("cpu"), {tolerances!r}):
+    if wanted.is_floating_point() and wanted.itemsize == 1:
+        got, wanted = got.float(), wanted.float()
     torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
 print("The backend agrees with eager.")
 """
-
-
-def tolerances(expected: torch.Tensor, before: torch.Tensor | None) -> tuple[float, float]:
-    """Loose enough for sums taken in another order, whose error goes with their largest terms.
-
-    A tensor updated in place from `before` must also have got at least half of its update.
-    """
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return 0, 0
-    kind = torch.finfo(expected.dtype)
-    relative = 1e-8 if kind.bits == 64 else 1e-3 if kind.bits == 32 else 5e-2
-    allowed = relative * _largest(expected)
-    if before is not None:
-        allowed = min(allowed, _largest(expected - before) / 2)
-    return 4 * kind.eps, allowed + relative / 10
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0
 
 
 def write(
