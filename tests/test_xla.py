@@ -29,8 +29,7 @@ HOST = Device("cpu", 0)
 
 
 @pytest.fixture(autouse=True)
-def xla(fresh_device, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch_lazy.config, "cache_dir", tmp_path / "cache")
+def xla(fresh_device):
     use("xla")
     return backend_named("xla")
 
@@ -220,7 +219,7 @@ def test_flags_are_in_the_cache_key(xla, monkeypatch):
     assert xla.cache_key() != before
 
 
-def test_two_host_devices(tmp_path):
+def test_two_host_devices():
     script = """
         import jax, torch, torch_lazy
         from torch_lazy.metrics import counter_value
@@ -254,7 +253,7 @@ def test_two_host_devices(tmp_path):
         assert (torch.arange(3.0, device="lazy:1") * 1.5).tolist() == [0, 1.5, 3]
         assert ran_on[-1] == 1 and counter_value("DiskCacheHit") == 1
     """
-    run_script(script, TORCH_LAZY_CACHE_DIR=str(tmp_path / "cache"))
+    run_script(script)
 
 
 def test_every_rule_names_an_op():

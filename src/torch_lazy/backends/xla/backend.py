@@ -1,12 +1,10 @@
 """The backend contract, on JAX's devices and arrays."""
 
 import functools
-import hashlib
 import importlib.metadata
 import os
 import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -133,10 +131,10 @@ class XlaBackend(Backend):
         return XlaExecutable(compiled, graph)
 
     def cache_key(self) -> str:
-        hardware = [(d.device_kind, d.client.platform_version) for d in self._devices.values()]
+        kinds = [(d.device_kind, d.client.platform_version) for d in self._devices.values()]
         flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
         versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
-        return repr((versions, hardware, flags, _source_digest()))
+        return repr((versions, kinds, flags))
 
 
 def _host_devices() -> Sequence[Any]:
@@ -144,13 +142,6 @@ def _host_devices() -> Sequence[Any]:
         return jax.local_devices(backend="cpu")
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
         return []
-
-
-@functools.cache
-def _source_digest() -> str:
-    """In an editable install the rules can change while the package's version does not."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
 
 
 @functools.cache

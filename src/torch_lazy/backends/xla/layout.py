@@ -10,10 +10,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from torch_lazy._torch.dispatch import aten
 from torch_lazy.graph import Node, Value
 from torch_lazy.graph.node import map_values, values_in
-
-aten = torch.ops.aten
 
 _CHANNELS_LAST = re.compile(r"aten::(convolution|_?native_batch_norm|(max|avg)_pool)")
 
