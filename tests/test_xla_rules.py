@@ -46,6 +46,27 @@ def test_binary_op_on_edge_values(name):
     assert_lowered(lambda device: getattr(torch, name)(EDGES.to(device)[:, None], EDGES.to(device)))
 
 
+def test_polygamma_zeta_and_nan_to_num_at_the_ends_of_the_line():
+    def program(device):
+        x = torch.tensor([math.inf, -math.inf, math.nan]).to(device)
+        gammas = [x.polygamma(order) for order in range(4)]
+        return gammas, torch.special.zeta(3, x), x.nan_to_num(-0.0).signbit()
+
+    assert_lowered(program)
+
+
+def test_a_bags_maximum_is_nan_only_if_its_first_row_is():
+    def program(device):
+        table = torch.tensor([[1, math.nan], [math.nan, 2], [3, -math.inf], [0, 0]]).to(device)
+        bags = torch.tensor([[0, 1, 2], [1, 0, 2], [3, 1, 0], [2, 0, 3]]).to(device)
+        result = torch.nn.functional.embedding_bag(
+            bags, table.requires_grad_(), mode="max", padding_idx=3
+        )
+        return result, torch.autograd.grad(result, table, ramp(4, 2).to(device))
+
+    assert_lowered(program)
+
+
 def test_nan_is_the_largest_value():
     def program(device):
         x = torch.tensor([[1, -math.nan, 3, -math.inf, 2], [4, 1, 4, 1, 0]], device=device)

@@ -26,8 +26,12 @@ def _embedding_bag(out: Type, table: Array, indices: Array, offsets: Array, *res
     sizes = jnp.zeros(len(offsets), np.int64).at[into].add(1, mode="drop")
     counts, chosen = sizes[: out[0].shape[0], None], jnp.zeros((), np.int64)
     if mode == _MAX:
+        # Eager starts from a bag's first row and takes each larger one, so a later NaN is ignored.
+        order = jnp.arange(len(rows))
+        start = jnp.full(len(offsets), len(rows)).at[into].min(order, mode="drop")
+        rows = jnp.where(jnp.isnan(rows) & (order != start[bag])[:, None], -np.inf, rows)
         result = jnp.full(out[0].shape, -np.inf, rows.dtype).at[into].max(rows, mode="drop")
-        places = jnp.where(rows == result[bag], jnp.arange(len(rows))[:, None], len(rows))
+        places = jnp.where((rows == result[bag]) | jnp.isnan(rows), order[:, None], len(rows))
         first = jnp.full(out[0].shape, len(rows)).at[into].min(places, mode="drop")
         result, chosen = jnp.where(counts, result, 0), jnp.where(counts, indices[first], 0)
     else:

@@ -244,4 +244,4 @@ def _ldexp(x: Array, exponent: Array) -> Array:
 
 @lowers("nan_to_num")
 def _nan_to_num(out: Type, x: Array, nan: Any, high: Any, low: Any) -> Array:
-    return jnp.nan_to_num(x, nan=nan or 0.0, posinf=high, neginf=low)
+    return jnp.nan_to_num(x, nan=0.0 if nan is None else nan, posinf=high, neginf=low)

@@ -32,7 +32,7 @@ def _zeta(s: Any, q: Array) -> Array:
     starts = jnp.stack([jnp.where(q < 0, part, q), 1 - part, 1 - q])
     positive, mirrored, beyond = lax.zeta(jnp.broadcast_to(s, starts.shape), starts)
     value = positive + jnp.where(q < 0, lax.pow(-jnp.ones_like(s), s) * (mirrored - beyond), 0)
-    is_pole = (s == 1) | ((q <= 0) & (part == 0))
+    is_pole = (s == 1) | ((q <= 0) & (q == jnp.floor(q)))
     return jnp.where(s < 1, np.nan, jnp.where(is_pole, np.inf, value))
 
 
@@ -50,7 +50,7 @@ def _digamma(x: Array) -> Array:
 def _polygamma(out: Type, order: int, x: Array) -> Array:
     x = operand(x, out.dtype)
     if order == 1:  # By reflection, which decides what eager gives at the poles.
-        series = _zeta(2, jnp.where(x < 0.5, 1 - x, x))
+        series = jnp.where(x == np.inf, 0, _zeta(2, jnp.where(x < 0.5, 1 - x, x)))
         return jnp.where(x < 0.5, (np.pi / lax.sin(np.pi * x)) ** 2 - series, series)
     if order == 0:
         return _digamma(x)
