@@ -52,6 +52,10 @@ def fallbacks():
     return [name for name in torch_lazy.metrics.counter_names() if name.startswith("aten::")]
 
 
+def recorded_ops():
+    return sum(count(x) for x in torch_lazy.metrics.counter_names() if x.startswith("lazy::"))
+
+
 def ramp(*shape, dtype=torch.float32):
     """Fixed CPU data with no pattern that could hide a wrong index. Draws no random numbers."""
     steps = torch.arange(torch.Size(shape).numel(), dtype=torch.float64)

@@ -8,7 +8,17 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, LAZY, CheckingBackend, assert_same, count, fallbacks, ramp, use
+from helpers import (
+    CPU,
+    LAZY,
+    CheckingBackend,
+    assert_same,
+    count,
+    fallbacks,
+    ramp,
+    recorded_ops,
+    use,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -71,10 +81,6 @@ def gradients(fn, *shapes, calls=2):
 
 def mlp():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(0.5), nn.Linear(8, 2))
-
-
-def recorded_ops():
-    return sum(count(x) for x in torch_lazy.metrics.counter_names() if x.startswith("lazy::"))
 
 
 def test_a_training_step_is_one_graph_from_the_first_call():

@@ -35,7 +35,7 @@ class Storing(torch_lazy.Backend):
 
 
 @pytest.fixture(autouse=True)
-def backend():
+def storing():
     torch_lazy.register_backend("storing", Storing)
     use("storing")
     return torch_lazy.get_backend("storing")
@@ -53,14 +53,14 @@ def compiles_and_hits(program=lambda x: x.cos() * 2.5):
     return count("BackendCompile"), count("DiskCacheHit")
 
 
-def test_it_serves_the_same_backend_and_rebuilds_damage(backend):
+def test_it_serves_the_same_backend_and_rebuilds_damage(storing):
     config.cache_dir /= "new"
     assert [compiles_and_hits(), compiles_and_hits()] == [(1, 0), (0, 1)]
     (entry,) = entries()
     assert (config.cache_dir.stat().st_mode | entry.stat().st_mode) & 0o077 == 0
     entry.write_bytes(entry.read_bytes()[:-3])
     assert [compiles_and_hits(), compiles_and_hits()] == [(1, 0), (0, 1)]
-    backend.version = "2"
+    storing.version = "2"
     assert compiles_and_hits() == (1, 0)
 
 
@@ -147,8 +147,8 @@ def test_a_constant_that_differs_between_processes_is_still_compiled():
         assert count("ExecuteCompiled") == 1
 
 
-def test_models_of_many_widths_each_get_symbolic_sizes(backend):
-    backend.accepts_sizes = True
+def test_models_of_many_widths_each_get_symbolic_sizes(storing):
+    storing.accepts_sizes = True
     for width in range(20, 31):
         cutting.cache.clear()
         torch_lazy.metrics.reset()

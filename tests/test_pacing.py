@@ -4,9 +4,8 @@ import gc
 
 import pytest
 import torch
-from helpers import LAZY, assert_matches_eager, count, ramp
+from helpers import LAZY, assert_matches_eager, count, ramp, recorded_ops
 
-import torch_lazy
 from torch_lazy.runtime import cutting
 from torch_lazy.trace import tape
 
@@ -37,8 +36,7 @@ def test_a_training_loop_without_mark_step_settles(logging, accumulation):
     entries = cutting.cache.entries()
     assert sum(entry.sightings > 1 for entry in entries) <= 4
     assert len(entries) <= 6
-    recorded = sum(count(x) for x in torch_lazy.metrics.counter_names() if x.startswith("lazy::"))
-    assert sum(len(x.program.instructions) * x.sightings for x in entries) == recorded
+    assert sum(len(x.program.instructions) * x.sightings for x in entries) == recorded_ops()
 
 
 def set_limit(monkeypatch, length):
