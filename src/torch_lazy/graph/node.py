@@ -65,6 +65,10 @@ def new_ids(inputs: Sequence[Value], nodes: Sequence[Node]) -> Iterator[int]:
     return itertools.count(max((value.id for value in defined), default=0) + 1)
 
 
+def producers_in(nodes: Iterable[Node]) -> dict[Value, Node]:
+    return {value: node for node in nodes for value in values_in(node.results)}
+
+
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     """The nodes that `outputs` depend on, in their order."""
     needed = set(outputs)

@@ -7,14 +7,14 @@ needs one pass, and a copy of the borders.
 import dataclasses
 import math
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from torch_lazy._torch.dispatch import Op, aten
+from torch_lazy._torch.dispatch import aten
 from torch_lazy.graph import Graph, Node, Value
-from torch_lazy.graph.node import needed_nodes, new_ids, values_in
+from torch_lazy.graph.builder import Builder
+from torch_lazy.graph.node import producers_in
 
 MIN_ELEMENTS = 1 << 16
 MIN_SHARE = 0.75
@@ -27,20 +27,19 @@ def with_sweeps_out_of_place(graph: Graph) -> Graph:
     """A donated input whose successor is such a new tensor is no longer written over."""
     if graph.symbols:
         return graph
-    producers = {value: node for node in graph.nodes for value in values_in(node.results)}
-    builder = _Builder(new_ids(graph.inputs, graph.nodes))
+    b = Builder.rewriting(graph)
     fresh: set[Any] = set()
+    producers = producers_in(graph.nodes)
     for node in graph.nodes:
         if node.op is aten.slice_scatter.default and (sweep := _sweep(node, producers)):
-            builder.sweep(node.args[0], *sweep, node.results)
+            b.define(node.results, _out_of_place(b, node.args[0], *sweep))
             fresh.add(node.results)
             continue
-        builder.nodes.append(node)
+        b.keep(node)
         if node.op in (aten.slice_scatter.default, aten.reshape.default) and node.args[0] in fresh:
             fresh.add(node.results)
     donations = {i: x for i, x in graph.donations.items() if graph.outputs[i] not in fresh}
-    nodes = tuple(needed_nodes(builder.nodes, graph.outputs))
-    return dataclasses.replace(graph, nodes=nodes, donations=types.MappingProxyType(donations))
+    return dataclasses.replace(b.rewritten(graph), donations=types.MappingProxyType(donations))
 
 
 def _sweep(write: Node, producers: dict[Value, Node]) -> tuple[_Box, Value] | None:
@@ -79,34 +78,21 @@ def _windows(value: Value, base: Value, producers: dict[Value, Node]) -> set[Any
     return found
 
 
-class _Builder:
-    def __init__(self, ids: Iterator[int]) -> None:
-        self.nodes: list[Node] = []
-        self._ids = ids
+def _out_of_place(b: Builder, base: Value, box: _Box, value: Value) -> Value:
+    options = {"dtype": base.dtype, "device": torch.device("cpu")}
+    whole = b.add(aten.empty.memory_format, (base.shape,), options, base)
+    rest = base
+    for depth, (dim, start, end) in enumerate(box):
+        for first, last in ((0, start), (end, rest.shape[dim])):
+            if first < last:
+                border = b.slice(rest, dim, first, last - first)
+                whole = _write(b, whole, [*box[:depth], (dim, first, last)], border)
+        rest = b.slice(rest, dim, start, end - start)
+    return _write(b, whole, box, value)
 
-    def sweep(self, base: Value, box: _Box, value: Value, result: Any) -> None:
-        options = {"dtype": base.dtype, "device": torch.device("cpu")}
-        whole = self._add(aten.empty.memory_format, base, base.shape, base.shape, **options)
-        rest = base
-        for depth, (dim, start, end) in enumerate(box):
-            for border in ((dim, 0, start), (dim, end, rest.shape[dim])):
-                if border[1] < border[2]:
-                    whole = self._write(whole, [*box[:depth], border], self._slice(rest, *border))
-            rest = self._slice(rest, dim, start, end)
-        self._write(whole, box, value)
-        self.nodes[-1] = dataclasses.replace(self.nodes[-1], results=result)
 
-    def _write(self, whole: Value, box: _Box, value: Value) -> Value:
-        first, *others = box
-        if others:
-            value = self._write(self._slice(whole, *first), others, value)
-        return self._add(aten.slice_scatter.default, whole, whole.shape, whole, value, *first, 1)
-
-    def _slice(self, value: Value, dim: int, start: int, end: int) -> Value:
-        shape = (*value.shape[:dim], end - start, *value.shape[dim + 1 :])
-        return self._add(aten.slice.Tensor, value, shape, value, dim, start, end, 1)
-
-    def _add(self, op: Op, like: Value, shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Value:
-        result = Value(next(self._ids), like.dtype, shape)
-        self.nodes.append(Node(op, args, kwargs, result))
-        return result
+def _write(b: Builder, whole: Value, box: _Box, value: Value) -> Value:
+    (dim, start, end), *others = box
+    if others:
+        value = _write(b, b.slice(whole, dim, start, end - start), others, value)
+    return b.replace_slice(whole, value, dim, start)

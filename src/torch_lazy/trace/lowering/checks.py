@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import aten
+from torch_lazy.graph.builder import Builder, rule_for
 from torch_lazy.graph.node import Value
 from torch_lazy.trace import op_tables
-from torch_lazy.trace.lowering.builder import Builder, rule_for
 from torch_lazy.trace.signature import may_overflow, value_range
 
 

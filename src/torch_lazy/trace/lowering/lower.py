@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import aten
+from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.ir import Graph
 from torch_lazy.graph.node import Value, values_in
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.layout import HOST, Layout
 from torch_lazy.trace.lowering import checks, corrections, scalars, windows
-from torch_lazy.trace.lowering.builder import Builder
 from torch_lazy.trace.lowering.numbers import Numbers, Scalar
 from torch_lazy.trace.lowering.windows import Contents
 from torch_lazy.trace.operator import Kind, Operator

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.node import Value
-from torch_lazy.trace.lowering.builder import Builder
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 
 from torch_lazy._torch.dispatch import aten
+from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.node import Value
 from torch_lazy.trace.layout import HOST, Layout
-from torch_lazy.trace.lowering.builder import Builder
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,18 @@
 """Building a graph one node at a time."""
 
+import dataclasses
 import itertools
 import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torch_lazy._torch.dispatch import Op, aten
-from torch_lazy.graph.node import Node, Value, map_values, needed_nodes, values_in
+from torch_lazy.graph.ir import Graph
+from torch_lazy.graph.node import Node, Value, map_values, needed_nodes, new_ids, values_in
 from torch_lazy.graph.types import result_types
-from torch_lazy.trace.layout import HOST
 
 
 class Builder:
@@ -21,8 +22,26 @@ class Builder:
         self.symbols = tuple(symbols)
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
-        self._ids = itertools.count()
+        self._ids: Iterator[int] = itertools.count()
         self._types: dict[str, Any] = {}
+
+    @classmethod
+    def rewriting(cls, graph: Graph) -> "Builder":
+        """For a pass, which goes through the graph's nodes and keeps or replaces each."""
+        builder = cls(graph.symbols)
+        builder._ids = new_ids(graph.inputs, graph.nodes)
+        return builder
+
+    def keep(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.producers.update(dict.fromkeys(values_in(node.results), node))
+
+    def define(self, result: Any, value: Value) -> None:
+        """Make one of the old graph's results stand for a new value."""
+        self.keep(Node(aten.reshape.default, (value, result.shape), {}, result))
+
+    def rewritten(self, graph: Graph) -> Graph:
+        return dataclasses.replace(graph, nodes=tuple(needed_nodes(self.nodes, graph.outputs)))
 
     def value(self, dtype: torch.dtype, shape: Sequence[int]) -> Value:
         return Value(next(self._ids), dtype, tuple(shape))
@@ -31,8 +50,7 @@ class Builder:
         """Add a node whose results are like `results`: nested things with a dtype and a shape."""
         frozen = types.MappingProxyType({k: _frozen(v) for k, v in kwargs.items()})
         node = Node(op, _frozen(args), frozen, self._values_like(results))
-        self.nodes.append(node)
-        self.producers.update(dict.fromkeys(values_in(node.results), node))
+        self.keep(node)
         return node.results
 
     def _values_like(self, results: Any) -> Any:
@@ -111,7 +129,7 @@ class Builder:
         return self._shaped(aten.select.int, vector, (), 0, index)
 
     def full(self, shape: Sequence[int], fill: Any, dtype: torch.dtype) -> Value:
-        options = {"dtype": dtype, "device": HOST}
+        options = {"dtype": dtype, "device": torch.device("cpu")}
         like = Value(-1, dtype, tuple(shape))
         result: Value = self.add(aten.full.default, (shape, fill), options, like)
         return result
