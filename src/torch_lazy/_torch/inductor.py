@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
+from torch._inductor import ir
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx
@@ -26,8 +27,11 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch_lazy._torch.inductor_writes import careful_writes
 
 _LARGE_BYTES = 1 << 19
+_MANY_USES = 4
+_COSTLY = frozenset({"atan2", "cos", "erf", "expm1", "log", "pow", "sin", "tan", "tanh"})
 _WHERE = torch.ops.aten.where.self
 _lower_where = lowerings[_WHERE]
+_mark_reuse_as_usual = ir.StorageBox.mark_reuse
 _has_many_arguments = CppScheduling.ready_to_flush
 
 
@@ -79,6 +83,7 @@ def generate(
             mock.patch.object(GraphLowering, "save_output_code", stop),
             careful_writes(),
             mock.patch.dict(lowerings, {_WHERE: _where}),
+            mock.patch.object(ir.StorageBox, "mark_reuse", _mark_reuse),
             mock.patch.object(CppScheduling, "ready_to_flush", _ends_function),
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),
@@ -98,6 +103,14 @@ def _where(*operands: Any) -> Any:
     if chosen.get_dtype() is torch.int64:
         chosen.realize()
     return chosen
+
+
+def _mark_reuse(box: Any, users: int, **options: Any) -> None:
+    """Store a costly value that is broadcast. Inductor would compute RoPE's sines for each head."""
+    is_reused = users >= _MANY_USES and isinstance(box.data, ir.Pointwise) and ir.is_cpu(box.data)
+    if is_reused and not _COSTLY.isdisjoint(box.data.inner_fn_opcount().used_ops):
+        box.realize()
+    _mark_reuse_as_usual(box, users, **options)
 
 
 def _ends_function(scheduling: Any) -> bool:

@@ -20,6 +20,8 @@ from torch_lazy.backends.inductor.executable import SUPPLIED, Built, InductorExe
 from torch_lazy.backends.inductor.faults import gets_wrong, reworded
 from torch_lazy.backends.inductor.layouts import with_channels_last
 from torch_lazy.backends.inductor.linking import take_apart
+from torch_lazy.backends.inductor.narrowing import with_products_narrowed
+from torch_lazy.backends.inductor.sums import with_summed_products_joined
 from torch_lazy.backends.inductor.sweeps import with_sweeps_out_of_place
 from torch_lazy.backends.inductor.triton_executable import Module, TritonExecutable, build_module
 from torch_lazy.graph import Device, Graph, Node
@@ -108,9 +110,10 @@ def _build(graph: Graph) -> Built | Module:
             for value, stride in zip(graph.inputs, graph.input_strides, strict=True)
         ]
 
+    graph = with_sweeps_out_of_place(with_summed_products_joined(with_products_narrowed(graph)))
     if gpu is not None:
         return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
-    graph = with_sweeps_out_of_place(with_channels_last(graph))
+    graph = with_channels_last(graph)
     module = _writing_in_place(graph)
     code = inductor.generate(module, make_inputs, graph.symbols, _OPTIONS, improved)
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])

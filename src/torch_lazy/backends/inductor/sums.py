@@ -1,0 +1,78 @@
+"""A sum of thin matrix products as one product: a @ b + c @ d is [a c] @ [b; d].
+
+That is the gradient of a weight which a loop uses in each turn. Term by term, each product and each
+addition makes a pass over the whole result, for few multiplications.
+"""
+
+import collections
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.dispatch import aten
+from torch_lazy.graph import Graph, Value
+from torch_lazy.graph.builder import Builder
+
+MIN_TERMS = 4
+MAX_TERMS = 64
+"""A longer sum is joined in parts, since all of a part's factors must exist at once."""
+
+_TRANSPOSED = (1, 0)
+_Factors = tuple[Value, Value]
+
+
+def with_summed_products_joined(graph: Graph) -> Graph:
+    if graph.symbols:
+        return graph
+    uses = collections.Counter([*graph.outputs, *(x for n in graph.nodes for x in n.operands)])
+    sums: dict[Any, tuple[Value | None, list[_Factors]]] = {}
+    """The values that are thin products, added to one other value or to none."""
+    b = Builder.rewriting(graph)
+    for node in graph.nodes:
+        result: Any = node.results
+        if node.op is aten.mm.default and _is_thin(*node.args):
+            sums[result] = None, [(node.args[0], node.args[1])]
+        elif node.op is aten.permute.default and node.args[0] in sums and uses[node.args[0]] == 1:
+            rest, terms = sums[node.args[0]]
+            flipped = [(b.permute(y, _TRANSPOSED), b.permute(x, _TRANSPOSED)) for x, y in terms]
+            sums[result] = rest and b.permute(rest, _TRANSPOSED), flipped
+        elif node.op is aten.add.Tensor and not node.kwargs and _are_alike(result, *node.args):
+            (first, earlier), (second, later) = (
+                sums[x] if x in sums and uses[x] == 1 else (x, []) for x in node.args
+            )
+            if len(earlier) + len(later) > MAX_TERMS:
+                first, earlier = node.args[0], []
+            if not (first and second) and (terms := earlier + later):
+                sums[result] = first or second, terms
+                # Each partial sum is defined so too, and then dropped as unused.
+                if len(terms) >= MIN_TERMS:
+                    b.define(result, _joined(b, *sums[result]))
+                    continue
+        b.keep(node)
+    return b.rewritten(graph)
+
+
+def _is_thin(a: Value, b: Value) -> bool:
+    """Whether its factors take less room than its result. 16-bit terms are each rounded."""
+    (rows, inner), columns = a.shape, b.shape[1]
+    is_wide = a.dtype in (torch.float32, torch.float64)
+    return is_wide and 0 < inner * (rows + columns) <= rows * columns
+
+
+def _are_alike(*values: Any) -> bool:
+    are_tensors = all(isinstance(each, Value) for each in values)
+    return are_tensors and len({(each.dtype, each.shape) for each in values}) == 1
+
+
+def _joined(b: Builder, rest: Value | None, terms: list[_Factors]) -> Value:
+    # In a gradient the left factor is a transpose, so this joins whole rows on both sides.
+    left = _stacked(b, [b.permute(x, _TRANSPOSED) for x, _ in terms])
+    right = _stacked(b, [y for _, y in terms])
+    product = b.call(aten.mm.default, b.permute(left, _TRANSPOSED), right)
+    return product if rest is None else b.call(aten.add.Tensor, rest, product)
+
+
+def _stacked(b: Builder, matrices: list[Value]) -> Value:
+    shape = sum(each.shape[0] for each in matrices), matrices[0].shape[1]
+    result: Value = b.add(aten.cat.default, (matrices,), {}, Value(-1, matrices[0].dtype, shape))
+    return result

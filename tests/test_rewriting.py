@@ -1,0 +1,118 @@
+"""The Inductor backend's passes over a graph keep its function, and do what they are for."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CheckingBackend, assert_matches_eager, ramp, use
+
+import torch_lazy
+from torch_lazy.backends.inductor import narrowing, sums
+
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def products():
+    """Runs graphs through the passes. Call it for the last one's products: rows, inner, columns."""
+
+    class Rewriting(CheckingBackend):
+        def compile(self, graph):
+            graph = narrowing.with_products_narrowed(graph)
+            return super().compile(sums.with_summed_products_joined(graph))
+
+    torch_lazy.register_backend("rewriting", Rewriting)
+    use("rewriting")
+    return lambda: [
+        (math.prod(node.args[-2].shape[:-1]), *node.args[-1].shape[-2:])
+        for node in CheckingBackend.graphs[-1].nodes
+        if node.op in (aten.mm.default, aten.addmm.default, aten.bmm.default)
+    ]
+
+
+def encode(device, is_causal=False):
+    x, weight = ramp(2, 6, 8).to(device), ramp(8, 8).to(device) / 4
+    q, k, v = (F.linear(x, weight + i).view(2, 6, 2, 4).transpose(1, 2) for i in (0, 0.1, 0.2))
+    mask = None if is_causal else ramp(2, 1, 6, 6).to(device)
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
+    x = F.layer_norm(x + F.linear(mixed.transpose(1, 2).flatten(2), weight, weight[0]), [8])
+    return F.linear(F.gelu(x) * x.square().mean(-1, keepdim=True), weight)
+
+
+def test_only_the_token_that_is_read_goes_through_the_last_layer(products):
+    assert_matches_eager(lambda device: encode(device)[:, -1] + 1)
+    assert sorted(rows for rows, *_ in products()) == [2, 2, 2, 12, 12]
+
+
+def test_causal_attention_keeps_all_its_queries(products):
+    assert_matches_eager(lambda device: encode(device, is_causal=True)[:, 2] + 1)
+    assert sorted(rows for rows, *_ in products()) == [2, 2, 12, 12, 12]
+
+
+@pytest.mark.parametrize("also", [lambda x: x, lambda x: x[:, 1] + 1, lambda x: x.sum()])
+def test_a_product_that_is_read_elsewhere_too_stays_whole(products, also):
+    assert_matches_eager(lambda device: [(x := encode(device))[:, 0] + 1, also(x)])
+    assert {rows for rows, *_ in products()} == {12}
+
+
+STEPS = [
+    lambda x, r: x @ ramp(x.shape[-1], 4).to(x.device) / 2,
+    lambda x, r: F.linear(x, ramp(6, x.shape[-1]).to(x.device) / 2, ramp(6).to(x.device)),
+    lambda x, r: x @ ramp(len(x), x.shape[-1], 4).to(x.device) / 2,
+    lambda x, r: x.permute(r.sample(range(3), 3)),
+    lambda x, r: x.reshape(r.sample(x.shape, 3)),
+    lambda x, r: (
+        x.sin() + ramp(*(r.choice([1, n]) for n in x.shape[r.randrange(3) :])).to(x.device)
+    ),
+    lambda x, r: x.softmax(r.randrange(-3, 3)),
+    lambda x, r: x - x.mean(r.randrange(-3, 3), keepdim=True),
+    lambda x, r: x.sum(r.randrange(3), keepdim=True).expand(x.shape).cos(),
+    lambda x, r: F.layer_norm(x, x.shape[r.randrange(1, 3) :], eps=0.1),
+    lambda x, r: x.cumsum(r.randrange(3)),
+    lambda x, r: x.double().clone().float(),
+]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_slice_of_a_random_chain_is_eagers(products, seed):
+    def program(device):
+        r = random.Random(seed)
+        x = r.choice(STEPS[:3])(ramp(4, 6, 4).to(device), r)
+        for step in r.choices(STEPS, k=4):
+            x = step(x, r)
+        return x.narrow(r.randrange(3), r.randrange(3), r.randint(1, 2)) + 1
+
+    assert_matches_eager(program, rtol=1e-4, atol=1e-4)
+
+
+def recurrent_gradient(device, length):
+    weight = (ramp(12, 24) / 8).to(device).requires_grad_()
+    hidden = ramp(2, 12).to(device)
+    for x in ramp(length, 2, 12).to(device):
+        hidden = F.linear(torch.cat([x, hidden], 1), weight).tanh()
+    return torch.autograd.grad(hidden.sum(), weight)
+
+
+def test_a_recurrent_weights_gradient_is_one_product_and_the_inputs_is_none(products):
+    assert_matches_eager(lambda device: recurrent_gradient(device, 5))
+    backward = sorted(products()[5:])
+    assert backward[:4] == [(2, 12, 12)] * 4 and [inner for _, inner, _ in backward[4:]] == [10]
+
+
+def test_a_long_sum_is_joined_in_parts(products, monkeypatch):
+    monkeypatch.setattr(sums, "MAX_TERMS", 4)
+    assert_matches_eager(lambda device: recurrent_gradient(device, 9))
+    assert sorted(inner for rows, inner, _ in products() if rows > 2) == [2, 8, 8]
+
+
+def test_a_partial_sum_that_is_kept_is_not_computed_twice(products):
+    def program(device):
+        totals = [ramp(8, 8).to(device)]
+        for a in ramp(9, 8, 2).to(device):
+            totals.append(a @ a.t().cos() + totals[-1])
+        return totals[4], totals[9]
+
+    assert_matches_eager(program)
+    assert products() == [(8, 8, 8), (8, 10, 8)]
