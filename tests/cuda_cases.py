@@ -12,7 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
 from torch_lazy.backends import hardware
-from torch_lazy.backends.inductor.replay import MAX_CAPTURES, WARM_UP_RUNS, Replayed
+from torch_lazy.backends.inductor.replay import (
+    BYTES_PER_LAUNCH,
+    MAX_CAPTURES,
+    WARM_UP_RUNS,
+    Replayed,
+)
 from torch_lazy.backends.inductor.triton_executable import Module
 from torch_lazy.runtime import cutting
 from torch_lazy.trace.buffer import buffer_of
@@ -236,7 +241,7 @@ def test_a_cuda_graph_follows_inputs_that_move_and_returns_new_results(moves_at,
         weight, batch = inputs
         return [weight.add_(batch) * 2]
 
-    replayed = Replayed(run, written={0})
+    replayed = Replayed(run, written={0}, launches=2)
     weights, batches = [torch.zeros(3, device=gpu)], [ramp(3).to(gpu) + i for i in range(9)]
     results = []
     for step, batch in enumerate(batches):
@@ -248,8 +253,15 @@ def test_a_cuda_graph_follows_inputs_that_move_and_returns_new_results(moves_at,
     assert len(calls) == WARM_UP_RUNS + (2 if moves_at == (4,) else 1)
 
 
+def test_a_function_is_not_captured_if_copying_its_results_costs_more_than_launching(gpu):
+    calls = []
+    replayed = Replayed(lambda inputs: calls.append(None) or [inputs[0] + 1], (), launches=1)
+    large = torch.zeros(BYTES_PER_LAUNCH, device=gpu)
+    assert [replayed([large])[0][-1].item() for _ in range(5)] == [1] * 5 and len(calls) == 5
+
+
 def test_capturing_stops_if_inputs_keep_starting_to_move(gpu):
-    replayed = Replayed(lambda inputs: [sum(inputs)], written=())
+    replayed = Replayed(lambda inputs: [sum(inputs)], written=(), launches=2)
     count = WARM_UP_RUNS + MAX_CAPTURES + 2
     zeros, ones = torch.zeros(count, device=gpu), torch.ones(count, device=gpu)
     totals = [replayed([*ones[:i], *zeros[i:]])[0].item() for i in range(count)]
@@ -267,14 +279,17 @@ def test_capturing_stops_if_inputs_keep_starting_to_move(gpu):
     ],
 )
 def test_code_that_may_wait_for_the_gpu_is_not_captured(line, can_be_captured):
-    assert Module(line, {}, "True").can_be_captured is can_be_captured
+    assert Module(line, {}, "True", {}).can_be_captured is can_be_captured
 
 
 def test_inductors_module_is_loaded_from_the_disk_and_replayed(gpu, monkeypatch):
     """The module is a stand-in, in the form of Inductor's, so that no Triton is needed."""
     source = "def call(args):\n    args[1].add_(args[0] * scale)\n    return (args[1].sum(),)\n"
-    module = Module(source, {"scale": torch.tensor(2.0)}, "True")
-    monkeypatch.setattr("torch_lazy.backends.inductor.backend.build_module", lambda *_: module)
+
+    def build_module(fx, make_inputs, graph, options):
+        return Module(f"{source}# kernel.run()", {"scale": torch.tensor(2.0)}, "True", {0: 1})
+
+    monkeypatch.setattr("torch_lazy.backends.inductor.backend.build_module", build_module)
     use("inductor")
     weight = torch.zeros(3).to("lazy")
     for step in range(1, 7):

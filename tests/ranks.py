@@ -85,7 +85,12 @@ def _serve(rank, folder, pipe):
     torch_lazy.register_backend("checking", CheckingBackend)
     torch_lazy.register_backend("owning", Owning)
     policy.SECONDS_PER_GRAPH = 1e9  # Only `wait_compiles` starts a background compile.
-    dist.init_process_group("gloo", f"file://{folder}/store", TIMEOUT, 2, rank)
+    transports = "gloo"
+    if torch_lazy.config.device_type == "cuda":
+        # Eager stays on the CPU. NCCL lets ranks share a GPU if it takes them for two hosts.
+        transports = "cpu:gloo,cuda:nccl"
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    dist.init_process_group(transports, f"file://{folder}/store", TIMEOUT, 2, rank)
     while True:
         module, name, args, backend = pipe.recv()
         faulthandler.dump_traceback_later(TIMEOUT.seconds)  # Shows where a rank hangs.

@@ -21,6 +21,12 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """One call, and on a GPU one launch if the dtypes are all the same."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 def is_sole_user(tensor: torch.Tensor) -> bool:
     """Whether it covers its storage, and no other tensor is on that."""
     storage = tensor.untyped_storage()

@@ -40,13 +40,20 @@ class InductorExecutable:
         self._call: Any = namespace["call"]
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        outputs = list(self._call(list(inputs)))
-        for output, donor in self._donations:
-            outputs.insert(output, inputs[donor])
-        return outputs
+        return with_donors(self._call(list(inputs)), inputs, self._donations)
 
     def fits(self, sizes: Sequence[int]) -> bool:
         return guards_hold(self.built.guards, sizes)
+
+
+def with_donors(
+    returned: Sequence[torch.Tensor], inputs: Sequence[Any], donations: list[tuple[int, int]]
+) -> list[torch.Tensor]:
+    """Generated code leaves out each output that it has written over an input."""
+    outputs = list(returned)
+    for output, donor in donations:
+        outputs.insert(output, inputs[donor])
+    return outputs
 
 
 def guards_hold(guards: str, sizes: Sequence[int]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_lazy.backends.base import BackendUnavailable
-from torch_lazy.backends.inductor.executable import guards_hold
+from torch_lazy.backends.inductor.executable import guards_hold, with_donors
 from torch_lazy.backends.inductor.replay import Replayed
 from torch_lazy.graph import Graph
 
@@ -19,6 +19,7 @@ _ALIGNMENT = 16
 """What the kernels assume of each input's address. Only a stage's input, a view, can lack it."""
 
 _ATEN_CALL = re.compile(r"\baten\.(\w+)[.\w]*\(")
+_LAUNCH = re.compile(r"\.run\(|\bextern_kernels\.")
 # Any other kernel may wait for the GPU, and a capture that fails can break CUDA's generator.
 _NEVER_WAITS = re.compile(
     r"_scaled_dot_product_efficient_attention.*|convolution.*|.*pool\dd.*|upsample.*|cumsum|reshape"
@@ -33,12 +34,17 @@ class Module:
     source: str
     constants: dict[str, torch.Tensor]
     guards: str
+    donations: dict[int, int]
 
     @property
     def can_be_captured(self) -> bool:
         uses_host = "cpp_fused" in self.source or "empty_strided_cpu(" in self.source
         calls = _ATEN_CALL.findall(self.source)
         return not uses_host and all(map(_NEVER_WAITS.fullmatch, calls))
+
+    @property
+    def launches(self) -> int:
+        return len(_LAUNCH.findall(self.source)) + len(_ATEN_CALL.findall(self.source))
 
 
 def build_module(
@@ -52,7 +58,7 @@ def build_module(
         code = inductor.generate(fx, make_inputs, graph.symbols, options)
         # In a worker, this fills Triton's cache for the process that will run the kernels.
         inductor.load(code.source, code.constants, in_pool=True)
-    return Module(code.source, code.constants, code.guards)
+    return Module(code.source, code.constants, code.guards, dict(graph.donations))
 
 
 class TritonExecutable:
@@ -62,7 +68,7 @@ class TritonExecutable:
         self.built = built
         self._gpu = graph.device.ordinal
         self._tensors = len(graph.inputs)
-        self._donations = sorted(graph.donations.items())
+        self._donations = sorted(built.donations.items())
         self._room = MAX_REPLAYED_SHAPES if built.can_be_captured else 0
         self._replayed: dict[tuple[int, ...], Replayed] = {}
         with torch.cuda.device(self._gpu):
@@ -73,13 +79,13 @@ class TritonExecutable:
         sizes, call = inputs[self._tensors :], self._call
         if sizes not in self._replayed and len(self._replayed) < self._room:
             donors = {donor for _, donor in self._donations}
-            self._replayed[sizes] = Replayed(lambda given: call([*given, *sizes]), donors)
+            self._replayed[sizes] = Replayed(
+                lambda given: call([*given, *sizes]), donors, self.built.launches
+            )
         with torch.cuda.device(self._gpu):
             replayed = self._replayed.get(sizes)
-            outputs = list(replayed(tensors) if replayed else call([*tensors, *sizes]))
-        for output, donor in self._donations:
-            outputs.insert(output, tensors[donor])
-        return outputs
+            outputs = replayed(tensors) if replayed else call([*tensors, *sizes])
+        return with_donors(outputs, tensors, self._donations)
 
     def fits(self, sizes: Sequence[int]) -> bool:
         return guards_hold(self.built.guards, sizes)
