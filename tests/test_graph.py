@@ -159,7 +159,7 @@ def test_a_determinants_gradient_does_not_depend_on_strides(name):
     assert_matches_eager(program, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["checking", "torchscript", "xla"])
+@pytest.mark.parametrize("name", ["checking", "inductor", "torchscript", "xla"])
 def test_complex_constants_keep_their_infinities_and_signed_zeros(name):
     use(name)
     parts = [(1, math.inf), (-math.inf, math.nan), (-1, -0.0), (0, -1), (-0.0, 1)]

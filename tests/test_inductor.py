@@ -1,10 +1,14 @@
 """What the Inductor backend adds to Inductor."""
 
+import math
+import random
+
 import pytest
 import torch
 from helpers import CheckingBackend, assert_matches_eager, assert_same, count, fallbacks, ramp, use
 
 import torch_lazy
+from torch_lazy.backends import spares
 from torch_lazy.backends.inductor import products, sweeps
 
 
@@ -68,7 +72,7 @@ def test_a_sweep_is_rewritten_to_the_same_function(name, monkeypatch):
 def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(bias, transposed):
     a, b = (ramp(96, 96).t() if each else ramp(96, 96) for each in transposed)
     products._chosen.clear()
-    for _ in range(2 * products.TRIALS + 2):
+    for _ in range(products.TRIALS + 1):
         own, whole = torch.empty(96, 96), torch.zeros(2, 96, 96)
         for out in (own, whole[1], own):
             products.mm(a, b, out=out) if bias is None else products.addmm(bias, a, b, out=out)
@@ -76,4 +80,67 @@ def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(bias, tran
         assert_same(
             [own, whole], [expected, torch.stack([0 * expected, expected])], atol=1e-3, rtol=0
         )
-    assert [*products._chosen.values()] in ([products._by_aten], [products._by_onednn])
+    (chosen,) = products._chosen.values()
+    assert chosen in products._routes(b)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads):
+    if (library := products.build_own_kernel()) is None:
+        pytest.skip("the kernel is for AVX2")
+    products.load_own_kernel(library)
+    r, before = random.Random(threads), torch.get_num_threads()
+    sizes = [1, 2, 5, 6, 7, 8, 15, 16, 17, 127, 132, 133, 256, 257, 270, 513, 530, 1040]
+
+    def matrix(rows, columns, may_transpose=True):
+        """Small integers, whose sums are exact, inside a border that spoils whatever reads it."""
+        if may_transpose and r.random() < 0.5:
+            return matrix(columns, rows, False).t()
+        whole = torch.full((rows + 2, columns + r.randrange(2, 9)), math.nan)
+        return whole[1:-1, 1 : columns + 1].random_(-4, 5)
+
+    torch.set_num_threads(threads)
+    try:
+        for _ in range(80):
+            rows, inner, columns = r.choices(sizes, k=3)
+            a, b, out = matrix(rows, inner), matrix(inner, columns), matrix(rows, columns, False)
+            a = r.choice([a, a, a[:1].expand(rows, inner)])
+            bias = r.choice([None, matrix(1, columns, False)[0]])
+            products._by_own_kernel(bias, a, b, out)
+            assert torch.equal(out, a @ b + (0 if bias is None else bias))
+            assert out._base.isnan().sum() == out._base.numel() - out.numel()
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_vector_functions_keep_eagers_special_values_and_precision():
+    use("inductor")
+    special = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 3e38, -1e9, 1 + 1e-7]
+    x = torch.cat([torch.tensor(special), ramp(200) * 3, torch.logspace(-20, 20, 200)])
+
+    def program(device):
+        y = x.to(device)
+        results = torch.stack([y.cos(), y.erf(), y.log(), y.sin(), y.tanh()])
+        return results, results[:, :2].signbit()
+
+    assert_matches_eager(program, rtol=1e-6, atol=1e-37)
+
+
+def test_a_spare_buffer_is_reused_only_once_nothing_is_on_it():
+    def new(rows=1024):
+        return spares.empty((rows, 1024), (1, rows), torch.float32)
+
+    spares.release()
+    first = new()
+    address, view = first.data_ptr(), first[0]
+    del first
+    second = new()
+    assert second.data_ptr() != address and second.stride() == (1, 1024)
+    del view
+    assert new().data_ptr() == address
+    held = len(spares._buffers)
+    other = new(rows=512)  # It displaces the spare.
+    assert len(spares._buffers) == held
+    del second, other
+    torch.lazy.empty_cache()
+    assert len(spares._buffers) == held - 2

@@ -16,6 +16,7 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
@@ -55,6 +56,10 @@ def has_cpp_compiler() -> bool:
     except InvalidCxxCompiler:
         return False
     return True
+
+
+def targets_avx2() -> bool:
+    return str(pick_vec_isa()) == "avx2"
 
 
 def generate(

@@ -1,5 +1,6 @@
 """What Inductor's generated code takes from PyTorch at run time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ _guards: Any = torch._C._dynamo.guards
 
 DATA_POINTER_FUNCTION: int = _guards._torchinductor_pyobject_tensor_data_ptr
 """The address of a C function from a tensor's Python object to its data."""
+
+empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
 
 
 def has_onednn() -> bool:

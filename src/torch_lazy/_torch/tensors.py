@@ -1,5 +1,6 @@
 """Making plain tensors on the Lazy dispatch key, which no public function does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ _C: Any = torch._C
 
 _storage_at = _C._construct_storage_from_data_pointer
 # `as_strided` without the dispatcher, and without a check that the window is inside the storage.
-unchecked_view = _C._dynamo.guards._reinterpret_tensor
+unchecked_view: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
 # How many tensors hold a storage, given its `storage_identity`.
 storage_use_count = _C._storage_Use_Count
 _in_inference_mode = torch.is_inference_mode_enabled

@@ -6,18 +6,18 @@ from typing import TypeAlias
 
 import torch
 
-from torch_lazy.backends import topology
+from torch_lazy.backends import hardware, spares, topology
 from torch_lazy.config import config
 from torch_lazy.device.streams import Event, Stream, current_stream, stream
 from torch_lazy.runtime import closures, executor, journal
 from torch_lazy.runtime.closures import add_step_closure
 from torch_lazy.runtime.executor import wait_compiles
 from torch_lazy.trace.buffer import bytes_held
-from torch_lazy.trace.tape import tape_for, tapes
+from torch_lazy.trace.tape import lock, tape_for, tapes
 
 __all__ = [
     "Event", "Stream", "add_step_closure", "current_device", "current_stream", "device",
-    "device_count", "get_rng_state", "is_available", "is_initialized", "manual_seed",
+    "device_count", "empty_cache", "get_rng_state", "is_available", "is_initialized", "manual_seed",
     "manual_seed_all", "mark_step", "memory_allocated", "set_device", "set_rng_state", "stream",
     "synchronize", "wait_compiles", "wait_device_ops",
 ]  # fmt: skip
@@ -62,6 +62,14 @@ def synchronize(device: _Device = None) -> None:
 def memory_allocated(device: _Device = None) -> int:
     """The bytes of the live tensors on a device, or on all, that have been computed or uploaded."""
     return bytes_held(named_device(device))
+
+
+def empty_cache() -> None:
+    """Give back the memory that is kept for later runs, on the CPU or by CUDA's allocator."""
+    with lock:
+        spares.release()
+    if hardware.on_gpu:
+        torch.cuda.empty_cache()
 
 
 def is_available() -> bool:

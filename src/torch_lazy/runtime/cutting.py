@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.backends import spares
 from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
@@ -136,6 +137,7 @@ def _interpret(entry: Entry, tape: Tape) -> Failure | None:
         if not entry.describes(tape):
             return None
         _interpreted_runs.value += 1
+        spares.release(entry.nbytes)
         evict(tape.values, entry.program.layouts)
         return interpret(entry.program, tape, interrupt)
 

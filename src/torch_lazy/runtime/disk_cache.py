@@ -39,7 +39,7 @@ def key_for(parts: dict[str, Any]) -> str:
 @functools.cache
 def _machine() -> dict[str, Any]:
     # An entry pickles our classes, which can change in a checkout while the version does not.
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    files = sorted(x for x in Path(__file__).parents[1].rglob("*") if x.suffix in (".py", ".cpp"))
     source = hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
     features = sorted(torch.cpu.get_capabilities().items())
     return {

@@ -15,6 +15,7 @@ from torch_lazy._torch.modes import no_user_modes
 from torch_lazy._torch.pickling import dumps
 from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
+from torch_lazy.backends.inductor import products
 from torch_lazy.backends.inductor.decompositions import improved
 from torch_lazy.backends.inductor.executable import SUPPLIED, Built, InductorExecutable
 from torch_lazy.backends.inductor.faults import gets_wrong, reworded
@@ -119,7 +120,9 @@ def _build(graph: Graph) -> Built | Module:
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
     library = None if cpp is None else inductor.build_library(cpp)
-    return Built(bytecode, library, kernels, code.constants, code.guards, dict(graph.donations))
+    product = products.build_own_kernel() if products.has_large_ones(graph) else None
+    donations = dict(graph.donations)
+    return Built(bytecode, library, kernels, code.constants, code.guards, donations, product)
 
 
 def _build_in_worker(graph: Graph, threads: int, default_dtype: torch.dtype) -> bytes:

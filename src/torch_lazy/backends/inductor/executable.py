@@ -3,7 +3,6 @@
 import ctypes
 import marshal
 import math
-import tempfile
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +11,11 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.kernel_support import DATA_POINTER_FUNCTION
-from torch_lazy.backends.inductor import externs
+from torch_lazy.backends import spares
+from torch_lazy.backends.inductor import externs, products
+from torch_lazy.backends.inductor.linking import load_library
 
-SUPPLIED = ("extern_kernels",)
+SUPPLIED = {"extern_kernels": externs.Kernels(), "empty_strided_cpu": spares.empty}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +30,16 @@ class Built:
     guards: str
     donations: dict[int, int]
     """Those of the graph's that it takes."""
+    product_library: bytes | None
 
 
 class InductorExecutable:
     def __init__(self, built: Built) -> None:
         self.built = built
         self._donations = sorted(built.donations.items())
-        namespace = {"extern_kernels": externs.Kernels(), **built.constants, **_kernels(built)}
+        if built.product_library is not None:
+            products.load_own_kernel(built.product_library)
+        namespace = {**SUPPLIED, **built.constants, **_kernels(built)}
         exec(marshal.loads(built.bytecode), namespace)
         self._call: Any = namespace["call"]
 
@@ -64,9 +68,6 @@ def guards_hold(guards: str, sizes: Sequence[int]) -> bool:
 def _kernels(built: Built) -> dict[str, types.BuiltinFunctionType]:
     if built.library is None:
         return {}
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        file.write(built.library)
-        file.flush()
-        look_up = ctypes.PyDLL(file.name).kernel_number
+    look_up = load_library(built.library, ctypes.PyDLL).kernel_number
     look_up.argtypes, look_up.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.py_object
     return {name: look_up(number, DATA_POINTER_FUNCTION) for name, number in built.kernels.items()}

@@ -8,6 +8,7 @@ import torch
 
 from torch_lazy._torch.dispatch import aten, schema_of
 from torch_lazy.graph import Graph, Node, Value
+from torch_lazy.graph.fx import reads_back
 from torch_lazy.graph.node import map_values, new_ids
 
 _Test = Callable[[Any], bool]
@@ -22,6 +23,11 @@ _SLICE_WRITES = (
 
 
 def gets_wrong(node: Node) -> bool:
+    # It writes a constant's repr into its Python, and `infj` is no literal.
+    if any(
+        isinstance(x, complex) and not reads_back(x) for x in (*node.args, *node.kwargs.values())
+    ):
+        return True
     test = _TESTS.get(schema_of(node.op).name)
     return test is not None and test(node)
 

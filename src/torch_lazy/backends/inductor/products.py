@@ -1,19 +1,26 @@
-"""Matrix products by the fastest of PyTorch's libraries, which depends on the processor and shape.
+"""Matrix products by the fastest of MKL, oneDNN and `product.cpp`, for the processor and shape.
 
 Each kind of product tries the routes in turn on its first real calls, so no work is wasted.
 """
 
+import ctypes
+import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.kernel_support import has_onednn, is_sole_user, onednn_linear
+from torch_lazy.backends.inductor.linking import load_library
+from torch_lazy.graph import Graph
+from torch_lazy.graph.sizes import sizes_at
 
 TRIALS = 3
 MIN_MULTIPLIES = 1 << 18
-"""Below this, oneDNN's call costs more than it could save."""
+"""Below this, choosing costs more than it could save."""
 
 _Route = Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
@@ -27,6 +34,47 @@ def _by_aten(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> 
 
 def _by_onednn(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
     _deliver(onednn_linear(a, b.t(), bias), out)
+
+
+def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    if 1 not in a.stride() or out.stride(1) != 1:
+        return _by_aten(bias, a, b, out)
+    sizes = torch.get_num_threads(), *a.shape, b.shape[1]
+    factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
+    start = 0 if bias is None else bias.data_ptr()
+    _own_kernel(*sizes, start, *factors, out.data_ptr(), out.stride(0))
+    return None
+
+
+_own_kernel: Any = None
+
+
+def has_large_ones(graph: Graph) -> bool:
+    factors = (x.args[-2:] for x in graph.nodes if x.op in (aten.mm.default, aten.addmm.default))
+    sizes = (sizes_at((*a.shape, b.shape[1]), graph.symbols) for a, b in factors)
+    return any(math.prod(each) >= MIN_MULTIPLIES for each in sizes)
+
+
+def build_own_kernel() -> bytes | None:
+    from torch_lazy._torch import inductor
+
+    if not inductor.targets_avx2():
+        return None
+    return inductor.build_library(Path(__file__).with_name("product.cpp").read_text())
+
+
+def load_own_kernel(library: bytes) -> None:
+    global _own_kernel
+    if _own_kernel is None:
+        kernel = load_library(library, ctypes.CDLL).product
+        kernel.argtypes, kernel.restype = [ctypes.c_int64] * 13, None
+        _own_kernel = kernel
+
+
+def _routes(b: torch.Tensor) -> list[_Route]:
+    is_dense = b.is_contiguous() or b.stride() == (1, b.shape[0])
+    usable = {_by_own_kernel: _own_kernel, _by_onednn: is_dense and has_onednn(), _by_aten: True}
+    return [route for route, is_usable in usable.items() if is_usable]
 
 
 def _deliver(result: torch.Tensor, out: torch.Tensor) -> None:
@@ -62,8 +110,8 @@ def _product(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> 
         return _by_aten(bias, a, b, out)
     # Sizes go by their order of magnitude, so that a new sequence length needs no new trial.
     sizes = rows.bit_length(), inner.bit_length(), columns.bit_length()
-    key = sizes, a.is_contiguous(), b.is_contiguous()
-    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, [_by_onednn, _by_aten]))
+    key = sizes, a.is_contiguous(), b.is_contiguous(), b.stride() == (1, inner), has_onednn()
+    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, _routes(b)))
     return route(bias, a, b, out)
 
 
@@ -72,8 +120,7 @@ def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
     return (
         a.dtype is torch.float32
         and (bias is None or (bias.shape == b.shape[1:] and bias.is_contiguous()))
-        and (b.is_contiguous() or b.stride() == (1, b.shape[0]))
-        and has_onednn()
+        and 1 in b.stride()
         and not torch.are_deterministic_algorithms_enabled()
     )
 

@@ -1,0 +1,49 @@
+"""Large buffers on the CPU, kept from one compiled run for the next.
+
+malloc hands a large block back to the system once it is freed, and each page of the next one then
+faults. That can take as long as the loop that fills it.
+"""
+
+import math
+
+import torch
+
+from torch_lazy._torch.kernel_support import empty_strided_cpu, is_sole_user
+from torch_lazy._torch.tensors import unchecked_view
+
+MIN_BYTES = 2 << 20
+MAX_BUFFERS = 64
+
+_buffers: list[torch.Tensor] = []
+"""The latest large ones, oldest first. One that no other tensor is on any more is a spare."""
+
+
+def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A new buffer displaces as many bytes of spares, so these never add to the buffers' peak."""
+    numel = math.prod(shape)
+    if numel * dtype.itemsize < MIN_BYTES:
+        return empty_strided_cpu(shape, stride, dtype)
+    extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    for i in reversed(range(len(_buffers))):
+        each = _buffers[i]
+        if each.dtype is dtype and len(each) == extent and is_sole_user(each):
+            _buffers.append(_buffers.pop(i))
+            break
+    else:
+        release(extent * dtype.itemsize)
+        del _buffers[: 1 - MAX_BUFFERS]
+        _buffers.append(empty_strided_cpu((extent,), (1,), dtype))
+    return unchecked_view(_buffers[-1], shape, stride)
+
+
+def release(nbytes: float = math.inf) -> None:
+    """Free spares, oldest first, until that many bytes are free or none is left."""
+    if nbytes < MIN_BYTES:
+        return
+    kept = []
+    for each in _buffers:
+        if nbytes > 0 and is_sole_user(each):
+            nbytes -= each.nbytes
+        else:
+            kept.append(each)
+    _buffers[:] = kept
