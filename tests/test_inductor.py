@@ -81,7 +81,7 @@ def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(bias, tran
             [own, whole], [expected, torch.stack([0 * expected, expected])], atol=1e-3, rtol=0
         )
     (chosen,) = products._chosen.values()
-    assert chosen in products._routes(b)
+    assert chosen in products._routes(a, b)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

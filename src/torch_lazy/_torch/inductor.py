@@ -11,29 +11,19 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
-from torch._inductor import ir
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
-from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
-from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from torch_lazy._torch.inductor_loops import loops_for_whole_steps
 from torch_lazy._torch.inductor_writes import careful_writes
-
-_LARGE_BYTES = 1 << 19
-_MANY_USES = 4
-_COSTLY = frozenset({"atan2", "cos", "erf", "expm1", "log", "pow", "sin", "tan", "tanh"})
-_WHERE = torch.ops.aten.where.self
-_lower_where = lowerings[_WHERE]
-_mark_reuse_as_usual = ir.StorageBox.mark_reuse
-_has_many_arguments = CppScheduling.ready_to_flush
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +77,7 @@ def generate(
             compile_lock,
             mock.patch.object(GraphLowering, "save_output_code", stop),
             careful_writes(),
-            mock.patch.dict(lowerings, {_WHERE: _where}),
-            mock.patch.object(ir.StorageBox, "mark_reuse", _mark_reuse),
-            mock.patch.object(CppScheduling, "ready_to_flush", _ends_function),
+            loops_for_whole_steps(),
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),
         ):
@@ -100,32 +88,6 @@ def generate(
         guards = shapes.produce_guards_expression(symbols) if symbols else None
         return Code(*generated.args, guards or "True")  # type: ignore[call-arg]
     raise RuntimeError("Inductor generated no code")
-
-
-def _where(*operands: Any) -> Any:
-    """Store each checked index. Inductor would repeat its check at every use, in the inner loop."""
-    chosen = _lower_where(*operands)
-    if chosen.get_dtype() is torch.int64:
-        chosen.realize()
-    return chosen
-
-
-def _mark_reuse(box: Any, users: int, **options: Any) -> None:
-    """Store a costly value that is broadcast. Inductor would compute RoPE's sines for each head."""
-    is_reused = users >= _MANY_USES and isinstance(box.data, ir.Pointwise) and ir.is_cpu(box.data)
-    if is_reused and not _COSTLY.isdisjoint(box.data.inner_fn_opcount().used_ops):
-        box.realize()
-    _mark_reuse_as_usual(box, users, **options)
-
-
-def _ends_function(scheduling: Any) -> bool:
-    """Inductor puts consecutive loops in one function, whose buffers must all exist at once.
-
-    Ending it after a large loop lets the next reuse the memory, while that is still in the cache.
-    """
-    loops = scheduling.kernel_group.scheduled_nodes
-    writes = (each for loop in loops for each in loop.read_writes.writes)
-    return _has_many_arguments(scheduling) or any(x.numbytes_hint() >= _LARGE_BYTES for x in writes)
 
 
 def _symbol(shapes: ShapeEnv, name: str, value: int) -> Any:

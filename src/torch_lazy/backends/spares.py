@@ -4,7 +4,9 @@ malloc hands a large block back to the system once it is freed, and each page of
 faults. That can take as long as the loop that fills it.
 """
 
+import ctypes
 import math
+import platform
 
 import torch
 
@@ -34,6 +36,12 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
         del _buffers[: 1 - MAX_BUFFERS]
         _buffers.append(empty_strided_cpu((extent,), (1,), dtype))
     return unchecked_view(_buffers[-1], shape, stride)
+
+
+def trim_heap() -> None:
+    """Hand back the free pages inside malloc's heap, which stays as large as it has ever been."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def release(nbytes: float = math.inf) -> None:

@@ -68,6 +68,7 @@ def empty_cache() -> None:
     """Give back the memory that is kept for later runs, on the CPU or by CUDA's allocator."""
     with lock:
         spares.release()
+    spares.trim_heap()
     if hardware.on_gpu:
         torch.cuda.empty_cache()
 

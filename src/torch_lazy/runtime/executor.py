@@ -1,6 +1,7 @@
 """The executor: the points at which a vendor can change how graphs are cut and run."""
 
 import itertools
+import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -177,8 +178,11 @@ def wait_compiles() -> None:
                 policy.queue_repeated(cutting.cache.entries(), backend, _current)
             if background.is_idle():
                 return
+        start = time.perf_counter()
         with journal.span("waiting"):
             background.wait()
+        for tape in list(tapes.values()):  # The wait was no part of recording the pending ops.
+            tape.started = tape.started and tape.started + time.perf_counter() - start
 
 
 def wait_for(chosen: Sequence[Tape]) -> None:

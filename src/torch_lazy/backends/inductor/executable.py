@@ -17,6 +17,9 @@ from torch_lazy.backends.inductor.linking import load_library
 
 SUPPLIED = {"extern_kernels": externs.Kernels(), "empty_strided_cpu": spares.empty}
 
+_SETTLED = 4
+"""By this run the interpreter's memory is no longer needed, nor most of the products' trials'."""
+
 
 @dataclass(frozen=True, slots=True)
 class Built:
@@ -36,6 +39,7 @@ class Built:
 class InductorExecutable:
     def __init__(self, built: Built) -> None:
         self.built = built
+        self._runs = 0
         self._donations = sorted(built.donations.items())
         if built.product_library is not None:
             products.load_own_kernel(built.product_library)
@@ -44,6 +48,9 @@ class InductorExecutable:
         self._call: Any = namespace["call"]
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        self._runs += 1
+        if self._runs == _SETTLED:
+            spares.trim_heap()
         return with_donors(self._call(list(inputs)), inputs, self._donations)
 
     def fits(self, sizes: Sequence[int]) -> bool:

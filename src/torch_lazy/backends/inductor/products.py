@@ -71,8 +71,9 @@ def load_own_kernel(library: bytes) -> None:
         _own_kernel = kernel
 
 
-def _routes(b: torch.Tensor) -> list[_Route]:
-    is_dense = b.is_contiguous() or b.stride() == (1, b.shape[0])
+def _routes(a: torch.Tensor, b: torch.Tensor) -> list[_Route]:
+    # oneDNN would copy any other factors.
+    is_dense = a.is_contiguous() and (b.is_contiguous() or b.stride() == (1, b.shape[0]))
     usable = {_by_own_kernel: _own_kernel, _by_onednn: is_dense and has_onednn(), _by_aten: True}
     return [route for route, is_usable in usable.items() if is_usable]
 
@@ -111,7 +112,7 @@ def _product(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> 
     # Sizes go by their order of magnitude, so that a new sequence length needs no new trial.
     sizes = rows.bit_length(), inner.bit_length(), columns.bit_length()
     key = sizes, a.is_contiguous(), b.is_contiguous(), b.stride() == (1, inner), has_onednn()
-    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, _routes(b)))
+    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, _routes(a, b)))
     return route(bias, a, b, out)
 
 

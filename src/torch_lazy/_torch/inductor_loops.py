@@ -1,0 +1,80 @@
+"""Which values Inductor stores, and which loops it merges. Only a compile imports this."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor import ir
+from torch._inductor.choices import InductorChoices
+from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.lowering import lowerings
+
+_LARGE_BYTES = 1 << 19
+_MANY_USES = 4
+_MANY_PRODUCTS = 3
+_COSTLY = frozenset({"atan2", "cos", "erf", "expm1", "log", "pow", "sin", "tan", "tanh"})
+
+_WHERE = torch.ops.aten.where.self
+_lower_where = lowerings[_WHERE]
+_mark_reuse_as_usual = ir.StorageBox.mark_reuse
+_can_fuse_as_usual = InductorChoices.can_fuse
+_has_many_arguments = CppScheduling.ready_to_flush
+
+
+@contextlib.contextmanager
+def loops_for_whole_steps() -> Iterator[None]:
+    with (
+        mock.patch.dict(lowerings, {_WHERE: _where}),
+        mock.patch.object(ir.StorageBox, "mark_reuse", _mark_reuse),
+        mock.patch.object(InductorChoices, "can_fuse", staticmethod(_can_fuse)),
+        mock.patch.object(CppScheduling, "ready_to_flush", _ends_function),
+    ):
+        yield
+
+
+def _can_fuse(scheduler: Any, a: Any, b: Any, *args: Any) -> bool:
+    return _can_fuse_as_usual(scheduler, a, b, *args) and not _stores_early(scheduler, a, b)
+
+
+def _stores_early(scheduler: Any, *pair: Any) -> bool:
+    """Whether one loop would make a large result many products before the program does.
+
+    A checkpoint's recomputation reads what the forward pass reads, and would be moved up to it.
+    """
+    first, second = sorted(pair, key=lambda each: each.min_order)
+    if second.has_aliasing_or_mutation() or not _writes_much([second]):
+        return False
+    start, end = first.min_order, second.max_order
+    products = sum(start < each.min_order < end for each in scheduler.nodes if each.is_extern())
+    return products >= _MANY_PRODUCTS
+
+
+def _writes_much(loops: list[Any]) -> bool:
+    writes = (each for loop in loops for each in loop.read_writes.writes)
+    return any(each.numbytes_hint() >= _LARGE_BYTES for each in writes)
+
+
+def _where(*operands: Any) -> Any:
+    """Store each checked index. Inductor would repeat its check at every use, in the inner loop."""
+    chosen = _lower_where(*operands)
+    if chosen.get_dtype() is torch.int64:
+        chosen.realize()
+    return chosen
+
+
+def _mark_reuse(box: Any, users: int, **options: Any) -> None:
+    """Store a costly value that is broadcast. Inductor would compute RoPE's sines for each head."""
+    is_reused = users >= _MANY_USES and isinstance(box.data, ir.Pointwise) and ir.is_cpu(box.data)
+    if is_reused and not _COSTLY.isdisjoint(box.data.inner_fn_opcount().used_ops):
+        box.realize()
+    _mark_reuse_as_usual(box, users, **options)
+
+
+def _ends_function(scheduling: Any) -> bool:
+    """Inductor puts consecutive loops in one function, whose buffers must all exist at once.
+
+    Ending it after a large loop lets the next reuse the memory, while that is still in the cache.
+    """
+    return _has_many_arguments(scheduling) or _writes_much(scheduling.kernel_group.scheduled_nodes)
