@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from helpers import CPU, LAZY, assert_matches_eager, ramp
+from helpers import CPU, LAZY, assert_matches_eager, count, ramp
 
+import torch_lazy
 from torch_lazy._torch.dispatch import op_named, schema_of
 from torch_lazy.device import foreach
 
@@ -85,3 +86,36 @@ def test_a_foreach_write_is_seen_by_autograd_and_refused_for_an_inference_tensor
         made = ramp(3).to(device) + 1
     with pytest.raises(RuntimeError, match="inference tensor"):
         torch._foreach_add_([made], 1.0)
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        lambda x, y: (list(x), list(y)),
+        lambda x, y: ([x[0], y[0]], [y[1], x[1]]),
+        lambda x, y: ([x, x], [y, y]),
+        lambda x, y: ([x, y], [y, x]),
+        lambda x, y: ([x[1:], y.t().clone()], [y[0], y.t()]),
+        lambda x, y: ([x.double(), x.long()], [y, y.int()]),
+    ],
+)
+def test_foreach_ops_on_shared_and_moving_windows_are_applied_in_order(lists, backend):
+    def program(device):
+        data, seen = ramp(6, 2, 3).mul(5).to(device), []
+        for step in range(3):
+            first, second = lists(data[step], data[step + 3].clone())
+            torch._foreach_add_(first, second, alpha=step + 2)
+            torch._foreach_mul_(first, [2, 3])
+            seen.append(torch._foreach_div(first, [0.5, step + 1]))
+            torch_lazy.mark_step()
+        return data, seen
+
+    assert_matches_eager(program)
+
+
+def test_a_foreach_op_counts_each_tensor_and_is_the_same_graph_from_its_first_call():
+    tensors = [ramp(n).to(LAZY) for n in (2, 3, 4)]
+    for _ in range(3):
+        torch._foreach_mul_(tensors, 0.5)
+        torch_lazy.mark_step()
+    assert (count("lazy::mul"), count("UncachedCompile")) == (9, 1)

@@ -1,8 +1,9 @@
 """The state behind a lazy storage. Every tensor on that storage is a window on it."""
 
+import operator
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -108,6 +109,14 @@ metrics.gauges["DeviceBytes"] = bytes_held
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:
     return buffer_of_storage(tensor.untyped_storage())
+
+
+def buffers_of(tensors: Iterable[torch.Tensor]) -> list[Buffer]:
+    """In bulk, and with an AttributeError for a storage that has none."""
+    return list(map(_buffer_in, map(torch.Tensor.untyped_storage, tensors)))
+
+
+_buffer_in = operator.attrgetter("lazy_buffer")
 
 
 def buffer_of_storage(storage: Any) -> Buffer:

@@ -38,8 +38,9 @@ def resized_like(program: Program, old: Sequence[Any], new: Sequence[Any]) -> Pr
     It shares the instructions that are the same: a growing cache makes a new program every step.
     """
     changed = dict(itertools.compress(zip(old, new, strict=True), map(is_not_equal, old, new)))
-    if Body in map(type, old):
-        return None
+    bodies = itertools.compress(old, map(isinstance, old, itertools.repeat(Body)))
+    if any(signature in changed for body in bodies for signature, _ in body.steps):
+        return None  # It has changed outside a body, but not in it.
     for before, after in changed.items():
         if before.__class__ is not after.__class__ or before.__class__ not in _PARTS:
             return None

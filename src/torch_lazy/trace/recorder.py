@@ -37,7 +37,6 @@ SIGNATURES_PER_OP = 4096
 
 _NOT_TENSORS = frozenset({bool, int, float, complex, type(None)})
 _FOREIGN = ("foreign", None, None)
-_FIRST = [0]
 _in_inference_mode = torch.is_inference_mode_enabled
 
 # `_describe` spelled out for operand #, which saves a call and two tuples.
@@ -75,7 +74,7 @@ class Recorder:
         if len(tape.code) > tape.limit:
             Tape.when_full(tape)
         if signature.result is None:
-            if signature.returns == 0 and _only_updates_first(signature, buffers):
+            if signature.only_updates_first and buffers.count(buffers[0]) == 1:
                 tape.append(signature, buffers, numbers, ())
                 return arguments[0]
             return self._record_general(signature, arguments, buffers, numbers)
@@ -92,23 +91,34 @@ class Recorder:
     def _record_new(
         self, key: Any, arguments: Sequence[Any], buffers: Sequence[Any], numbers: Sequence[Any]
     ) -> Any:
-        operator = self.operator
-        device = device_of(operator, arguments)
-        uploaded = on_lazy_device(operator, arguments)
+        uploaded = on_lazy_device(self.operator, arguments)
         if uploaded is not arguments:
             return self._call_again(uploaded)
+        with lock:
+            if self.signature_for(key, arguments, buffers, numbers) is not None:
+                return self.record(key, arguments, buffers, numbers)
+        return self.run_now(self.operator, arguments)
+
+    def signature_for(
+        self, key: Any, arguments: Sequence[Any], buffers: Sequence[Any], numbers: Sequence[Any]
+    ) -> Signature | None:
+        """Of a call whose tensors are all on one lazy device. None if it cannot be recorded."""
+        if (signature := self.signatures.get(key)) is not None:
+            return signature
+        operator = self.operator
+        device = device_of(operator, arguments)
         recordable = operator.recordable or operator.has_shape_function
         if not recordable or not _forced_out.isdisjoint((operator.name, operator.family)):
-            return self.run_now(operator, arguments)
+            return None
         signature = shapes.infer(operator, arguments, numbers)
         if signature is None:
-            return self.run_now(operator, arguments)
+            return None
         signature.ordinal = device.index
         with lock:
             if len(self.signatures) >= SIGNATURES_PER_OP:
                 del self.signatures[next(iter(self.signatures))]
-            self.signatures[key] = self.in_use.setdefault(key, signature)
-            return self.record(key, arguments, buffers, numbers)
+            signature = self.signatures[key] = self.in_use.setdefault(key, signature)
+        return signature
 
     def _record_general(
         self,
@@ -162,12 +172,6 @@ def force_fallback(names: set[str]) -> None:
         _forced_out.clear()
         _forced_out.update(names)
         forget_signatures()
-
-
-def _only_updates_first(signature: Signature, buffers: Sequence[Any]) -> bool:
-    """Whether it is a plain in-place op, which needs none of `_record_general`'s checks."""
-    is_plain = signature.limits is None and not signature.resized
-    return is_plain and signature.written == _FIRST and buffers.count(buffers[0]) == 1
 
 
 def _build(returns: Any, arguments: Sequence[Any], ordinal: int, results: list[Shell]) -> Any:
@@ -243,6 +247,20 @@ def recording_kernel(name: str, run_now: RunNow) -> Kernel:
     namespace["__builtins__"] = builtins
     namespace["kernel"] = kernel = types.FunctionType(_first_call.__code__, namespace, name)
     return kernel
+
+
+def signature_finder(kernel: Kernel) -> Callable[[Sequence[Any]], Signature | None]:
+    """From a recording kernel's flat arguments to their signature. It records nothing."""
+    generated = _generate(kernel.__globals__)
+    recorder: Recorder = generated.__globals__["record"].__self__
+    namespace = generated.__globals__ | {"record": recorder.signature_for}
+    function = types.FunctionType(generated.__code__, namespace)
+
+    def find(arguments: Sequence[Any]) -> Any:
+        args, kwargs = recorder.operator.split(arguments)
+        return function(*args, **kwargs)
+
+    return find
 
 
 def _first_call(*args: Any, **kwargs: Any) -> Any:

@@ -199,3 +199,4 @@ def _note_results(signature: Signature, arguments: list[Any], returned: Any) -> 
                     raise _Unrecordable
             elif (before.shape, before.stride) != (after.shape, after.stride()):
                 signature.resized[position] = Layout.of(after)
+                signature.only_updates_first = False

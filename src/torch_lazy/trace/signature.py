@@ -34,6 +34,7 @@ class Signature:
         "default_dtype",
         "homes",
         "limits",
+        "only_updates_first",
         "operands",
         "operator",
         "ordinal",
@@ -64,6 +65,8 @@ class Signature:
         """The new layouts in `returns`, in order."""
         self.result: Layout | None = None
         """Set in the common case, where the op writes nothing and returns one tensor."""
+        self.only_updates_first = False
+        """Set in the other common case: an in-place op that returns its first operand."""
         self.resized: dict[int, Layout] = {}
         """By argument position: the layout that an `out=` tensor must be given first."""
         self.can_fail = False
@@ -127,6 +130,7 @@ class Signature:
             self.limits = self._limits(made[0].dtype)
         if isinstance(returns, Layout) and not self.written and self.limits is None:
             self.result = returns
+        self.only_updates_first = returns == 0 and self.written == [0] and self.limits is None
 
     def within_limits(self, numbers: Sequence[Any]) -> bool:
         assert self.limits is not None

@@ -5,6 +5,7 @@ Each kind of product tries the routes in turn on its first real calls, so no wor
 
 import ctypes
 import math
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch_lazy.backends.inductor.linking import load_library
 from torch_lazy.graph import Graph
 from torch_lazy.graph.sizes import sizes_at
 
-TRIALS = 3
+TRIALS = 5
 MIN_MULTIPLIES = 1 << 18
 """Below this, choosing costs more than it could save."""
 
@@ -98,8 +99,8 @@ class _Trial:
         self._routes[len(self._rates) % count](bias, a, b, out)
         self._rates.append((time.perf_counter() - start) / (a.numel() * b.shape[1]))
         if len(self._rates) >= TRIALS * count:
-            best = min(range(len(self._rates)), key=self._rates.__getitem__)
-            _chosen[self._key] = self._routes[best % count]
+            medians = [statistics.median(self._rates[i::count]) for i in range(count)]
+            _chosen[self._key] = self._routes[medians.index(min(medians))]
 
 
 _chosen: dict[Any, _Route] = {}

@@ -1,6 +1,5 @@
 """Captured ops, ready to be recorded again on real tensors."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +13,13 @@ from torch_lazy._torch.tensors import unchecked_view
 from torch_lazy.integrations.bridge.outputs import Outputs
 from torch_lazy.trace import sites
 from torch_lazy.trace.body import Kept, body_for
-from torch_lazy.trace.buffer import Buffer, buffer_of
+from torch_lazy.trace.buffer import Buffer, buffer_of, buffers_of
 from torch_lazy.trace.capture import Capture, NotRepeatable
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.shells import take
 from torch_lazy.trace.tape import Tape
 
 _entries = metrics.counter("BridgeEntry")
-_buffer_in = operator.attrgetter("lazy_buffer")
 
 
 @dataclass(slots=True)
@@ -34,8 +32,8 @@ class Operands:
 
     @staticmethod
     def of(tensors: Sequence[Tensor]) -> "Operands":
-        buffers = list(map(_buffer_in, map(Tensor.untyped_storage, tensors)))
-        return Operands(list(tensors), buffers, list(map(Tensor.storage_offset, tensors)))
+        offsets = list(map(Tensor.storage_offset, tensors))
+        return Operands(list(tensors), buffers_of(tensors), offsets)
 
     def add(self, tensors: Sequence[Tensor]) -> None:
         more = Operands.of(tensors)
