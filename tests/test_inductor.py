@@ -5,7 +5,17 @@ import random
 
 import pytest
 import torch
-from helpers import CheckingBackend, assert_matches_eager, assert_same, count, fallbacks, ramp, use
+from helpers import (
+    LAZY,
+    CheckingBackend,
+    assert_matches_eager,
+    assert_same,
+    count,
+    fallbacks,
+    ramp,
+    use,
+)
+from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
 from torch_lazy.backends import spares
@@ -124,6 +134,34 @@ def test_vector_functions_keep_eagers_special_values_and_precision():
         return results, results[:, :2].signbit()
 
     assert_matches_eager(program, rtol=1e-6, atol=1e-37)
+
+
+def test_a_long_formula_is_right_in_its_tails_and_reductions():
+    use("inductor")
+
+    def program(device):
+        results = []
+        for shape in [(3,), (5, 21), (4, 1029)]:
+            x = ramp(*shape).to(device)
+            y = (x.exp().log1p().erf() * x.sin()).tanh()
+            results += [y, y.sum(-1), y.max(-1), y.var(0), torch.where(y > 0, y.cos(), x)]
+        return results
+
+    assert_matches_eager(program)
+
+
+def test_checkpointing_keeps_its_saving():
+    """The recomputed sines read what the forward pass reads, which tempts Inductor to move them."""
+    use("inductor")
+    weight, x = ramp(8, 8).div(8).to(LAZY).requires_grad_(), ramp(1 << 16, 8).to(LAZY)
+    blocks = 8
+    for _ in range(blocks):
+        x = checkpoint(lambda x: (x.sin() @ weight).cos() @ weight, x, use_reentrant=False)
+    spares.release()
+    before = len(spares._buffers)
+    x.sum().backward()
+    torch_lazy.mark_step()
+    assert blocks <= len(spares._buffers) - before < 2 * blocks
 
 
 def test_a_spare_buffer_is_reused_only_once_nothing_is_on_it():

@@ -8,19 +8,21 @@ from unittest import mock
 import torch
 from torch._inductor import ir
 from torch._inductor.choices import InductorChoices
-from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.lowering import lowerings
 
 _LARGE_BYTES = 1 << 19
 _MANY_USES = 4
 _MANY_PRODUCTS = 3
-_COSTLY = frozenset({"atan2", "cos", "erf", "expm1", "log", "pow", "sin", "tan", "tanh"})
+_MANY_COSTLY_CALLS = 3
+_COSTLY = frozenset({"atan2", "cos", "erf", "exp", "expm1", "log", "pow", "sin", "tan", "tanh"})
 
 _WHERE = torch.ops.aten.where.self
 _lower_where = lowerings[_WHERE]
 _mark_reuse_as_usual = ir.StorageBox.mark_reuse
 _can_fuse_as_usual = InductorChoices.can_fuse
-_has_many_arguments = CppScheduling.ready_to_flush
+_select_as_usual = cpp.TilingSelect.select_tiling
+_has_many_arguments = cpp.CppScheduling.ready_to_flush
 
 
 @contextlib.contextmanager
@@ -29,7 +31,8 @@ def loops_for_whole_steps() -> Iterator[None]:
         mock.patch.dict(lowerings, {_WHERE: _where}),
         mock.patch.object(ir.StorageBox, "mark_reuse", _mark_reuse),
         mock.patch.object(InductorChoices, "can_fuse", staticmethod(_can_fuse)),
-        mock.patch.object(CppScheduling, "ready_to_flush", _ends_function),
+        mock.patch.object(cpp.TilingSelect, "select_tiling", _select_tiling),
+        mock.patch.object(cpp.CppScheduling, "ready_to_flush", _ends_function),
     ):
         yield
 
@@ -70,6 +73,20 @@ def _mark_reuse(box: Any, users: int, **options: Any) -> None:
     if is_reused and not _COSTLY.isdisjoint(box.data.inner_fn_opcount().used_ops):
         box.realize()
     _mark_reuse_as_usual(box, users, **options)
+
+
+def _select_tiling(selector: Any, functions: Any, sizes: Any) -> Any:
+    """Take two vectors a turn through a long formula, so that one's steps fill the other's waits.
+
+    Inductor does the same with the floats in a loop over 16-bit values.
+    """
+    factors, *rest = _select_as_usual(selector, functions, sizes)
+    bodies = cpp_utils._get_loop_body(functions)
+    calls = sum(body.op_counts[name] for body in bodies for name in _COSTLY)
+    is_float = cpp_utils._get_dtype_from_loopbodies(bodies) == {torch.float32}
+    if len(factors) == 1 and calls >= _MANY_COSTLY_CALLS and is_float:
+        factors = [2 * factors[0]]
+    return factors, *rest
 
 
 def _ends_function(scheduling: Any) -> bool:

@@ -59,7 +59,8 @@ _GLIBC_FUNCTIONS = ("cos", "erf", "log", "sin", "tanh")
 _GLIBC_MACRO = r"""
 #if defined(CPU_CAPABILITY_AVX2) && __GLIBC__ == 2 && __GLIBC_MINOR__ >= 35
 #define FOR_FLOATS(name) extern "C" __m256 _ZGVdN8v_##name##f(__m256); \
-  inline auto name(at::vec::Vectorized<float> x) { return decltype(x)(_ZGVdN8v_##name##f(x)); }
+  inline auto name(at::vec::Vectorized<float> x) { return decltype(x)(_ZGVdN8v_##name##f(x)); } \
+  inline auto name(at::vec::VectorizedN<float, 2> x) { return decltype(x)(name(x[0]), name(x[1])); }
 #else
 #define FOR_FLOATS(name)
 #endif
