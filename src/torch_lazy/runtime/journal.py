@@ -61,7 +61,7 @@ class Journal:
         default_factory=lambda: collections.deque(maxlen=MAX_SPANS)
     )
     places: dict[tuple[str, str, str], Tally] = field(default_factory=dict)
-    """By kind ("cut", "fallback", "recompile" or "not compiled"), cause and user's line."""
+    """By kind, such as "cut", "fallback" or "recompile"; by cause; and by the user's line."""
 
 
 next_graph = 1
