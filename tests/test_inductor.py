@@ -77,11 +77,22 @@ def test_a_sweep_is_rewritten_to_the_same_function(name, monkeypatch):
         assert bool(CheckingBackend.graphs[0].donations) is (name in ("own elements", "one row"))
 
 
+@pytest.fixture(scope="module")
+def has_own_kernel():
+    if library := products.build_own_kernel():
+        products.load_own_kernel(library)
+    return library is not None
+
+
 @pytest.mark.parametrize("bias", [None, ramp(96)])
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False)])
-def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(bias, transposed):
+def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(
+    bias, transposed, has_own_kernel
+):
     a, b = (ramp(96, 96).t() if each else ramp(96, 96) for each in transposed)
     products._chosen.clear()
+    routes = products._routes(a, b)
+    assert (products._by_own_kernel in routes) is has_own_kernel
     for _ in range(products.TRIALS + 1):
         own, whole = torch.empty(96, 96), torch.zeros(2, 96, 96)
         for out in (own, whole[1], own):
@@ -91,14 +102,13 @@ def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(bias, tran
             [own, whole], [expected, torch.stack([0 * expected, expected])], atol=1e-3, rtol=0
         )
     (chosen,) = products._chosen.values()
-    assert chosen in products._routes(a, b)
+    assert chosen in routes
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
-def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads):
-    if (library := products.build_own_kernel()) is None:
+def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads, has_own_kernel):
+    if not has_own_kernel:
         pytest.skip("the kernel is for AVX2")
-    products.load_own_kernel(library)
     r, before = random.Random(threads), torch.get_num_threads()
     sizes = [1, 2, 5, 6, 7, 8, 15, 16, 17, 127, 132, 133, 256, 257, 270, 513, 530, 1040]
 
@@ -179,6 +189,10 @@ def test_a_spare_buffer_is_reused_only_once_nothing_is_on_it():
     held = len(spares._buffers)
     other = new(rows=512)  # It displaces the spare.
     assert len(spares._buffers) == held
-    del second, other
+    del second
+    torch.empty(1024, 1024).to(LAZY)  # So does an upload.
+    assert len(spares._buffers) == held - 1
+    other.resize_(2048, 1024)
+    del other
     torch.lazy.empty_cache()
     assert len(spares._buffers) == held - 2

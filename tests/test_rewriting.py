@@ -1,5 +1,6 @@
 """The Inductor backend's passes over a graph keep its function, and do what they are for."""
 
+import functools
 import math
 import random
 
@@ -75,16 +76,19 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_a_slice_of_a_random_chain_is_eagers(products, seed):
-    def program(device):
+def test_a_slice_of_a_random_chain_is_eagers(products):
+    def program(device, seed):
         r = random.Random(seed)
         x = r.choice(STEPS[:3])(ramp(4, 6, 4).to(device), r)
         for step in r.choices(STEPS, k=4):
             x = step(x, r)
         return x.narrow(r.randrange(3), r.randrange(3), r.randint(1, 2)) + 1
 
-    assert_matches_eager(program, rtol=1e-4, atol=1e-4)
+    narrowed = 0
+    for seed in range(60):
+        assert_matches_eager(functools.partial(program, seed=seed), rtol=1e-4, atol=1e-4)
+        narrowed += products()[0] not in [(24, 4, 4), (24, 4, 6)]
+    assert narrowed >= 10  # Most chains mix the sliced dimension somewhere.
 
 
 def recurrent_gradient(device, length):
@@ -101,8 +105,10 @@ def test_a_recurrent_weights_gradient_is_one_product_and_the_inputs_is_none(prod
     assert backward[:4] == [(2, 12, 12)] * 4 and [inner for _, inner, _ in backward[4:]] == [10]
 
 
-def test_a_long_sum_is_joined_in_parts(products, monkeypatch):
-    monkeypatch.setattr(sums, "MAX_TERMS", 4)
+@pytest.mark.parametrize("limit", [("MAX_TERMS", 4), ("MAX_ELEMENTS", 1)])
+def test_a_long_sum_is_joined_in_parts(products, monkeypatch, limit):
+    """Four terms' factors have as many elements as the weight."""
+    monkeypatch.setattr(sums, *limit)
     assert_matches_eager(lambda device: recurrent_gradient(device, 9))
     assert sorted(inner for rows, inner, _ in products() if rows > 2) == [2, 8, 8]
 

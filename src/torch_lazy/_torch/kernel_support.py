@@ -30,7 +30,10 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether another tensor is on its storage."""
+    return bool(storage_use_count(tensor.untyped_storage()._cdata) > 2)
+
+
 def is_sole_user(tensor: torch.Tensor) -> bool:
-    """Whether it covers its storage, and no other tensor is on that."""
-    storage = tensor.untyped_storage()
-    return storage.nbytes() == tensor.nbytes and storage_use_count(storage._cdata) == 2
+    return tensor.untyped_storage().nbytes() == tensor.nbytes and not is_shared(tensor)

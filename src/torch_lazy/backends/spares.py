@@ -10,20 +10,25 @@ import platform
 
 import torch
 
-from torch_lazy._torch.kernel_support import empty_strided_cpu, is_sole_user
+from torch_lazy._torch.kernel_support import empty_strided_cpu, is_shared, is_sole_user
 from torch_lazy._torch.tensors import unchecked_view
 
 MIN_BYTES = 2 << 20
 MAX_BUFFERS = 64
+MAX_BYTES = 1 << 30
 
 _buffers: list[torch.Tensor] = []
-"""The latest large ones, oldest first. One that no other tensor is on any more is a spare."""
+"""The latest large ones, oldest first. One that no other tensor is on any more is a spare.
+
+So whatever keeps such memory must hold a tensor: a storage or an address is not enough. The tape's
+lock guards the list.
+"""
 
 
 def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """A new buffer displaces as many bytes of spares, so these never add to the buffers' peak."""
     numel = math.prod(shape)
-    if numel * dtype.itemsize < MIN_BYTES:
+    if not MIN_BYTES <= numel * dtype.itemsize <= MAX_BYTES // 2:
         return empty_strided_cpu(shape, stride, dtype)
     extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     for i in reversed(range(len(_buffers))):
@@ -33,8 +38,9 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
             break
     else:
         release(extent * dtype.itemsize)
-        del _buffers[: 1 - MAX_BUFFERS]
         _buffers.append(empty_strided_cpu((extent,), (1,), dtype))
+        while len(_buffers) > MAX_BUFFERS or sum(x.nbytes for x in _buffers[:-1]) > MAX_BYTES:
+            del _buffers[0]
     return unchecked_view(_buffers[-1], shape, stride)
 
 
@@ -50,7 +56,7 @@ def release(nbytes: float = math.inf) -> None:
         return
     kept = []
     for each in _buffers:
-        if nbytes > 0 and is_sole_user(each):
+        if nbytes > 0 and not is_shared(each):
             nbytes -= each.nbytes
         else:
             kept.append(each)

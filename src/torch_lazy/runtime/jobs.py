@@ -63,7 +63,8 @@ class Job:
         else:
             assert self._compiled is not None
             standing.compiles_left -= 1
-            standing.compiled = [*standing.compiled * self.symbolic, self._compiled]
+            kept = standing.compiled if self.symbolic else []
+            standing.compiled = [*kept, self._compiled]
             journal.logger.info("graph %d took %.2f s to compile", entry.number, self._seconds)
             if self.change:
                 journal.note("recompile", *self.change, self._seconds)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 
-from torch_lazy.backends import topology
+from torch_lazy.backends import spares, topology
 from torch_lazy.trace import shells, sites
 from torch_lazy.trace.body import Body, Kept
 from torch_lazy.trace.buffer import Buffer, Failure, Resident
@@ -194,6 +194,8 @@ class Tape:
 
     def note_upload(self, nbytes: int) -> None:
         """The tape keeps what its ops read, so a loop over batches must not go on for ever."""
+        with lock:
+            spares.release(nbytes)
         if self.code:
             self.uploaded += nbytes
             if self.uploaded > MAX_UPLOADED_BYTES:

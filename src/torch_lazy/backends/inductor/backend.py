@@ -29,7 +29,7 @@ from torch_lazy.graph import Device, Graph, Node
 from torch_lazy.graph.sizes import sizes_at
 
 _OPTIONS = {
-    # Round to bfloat16 and float16 wherever eager does.
+    # Round to bfloat16 and float16 wherever eager does. Torch 2.11 may skip an explicit cast.
     "emulate_precision_casts": True,
     # It folds `x * 0` to zeros, which loses the NaN that an infinite `x` gives.
     "joint_graph_constant_folding": False,

@@ -5,6 +5,7 @@ addition makes a pass over the whole result, for few multiplications.
 """
 
 import collections
+import math
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from torch_lazy.graph.builder import Builder
 
 MIN_TERMS = 4
 MAX_TERMS = 64
-"""A longer sum is joined in parts, since all of a part's factors must exist at once."""
+MAX_ELEMENTS = 1 << 20
+"""A sum is joined in parts, whose factors must exist at once: this many elements, or its own."""
 
 _TRANSPOSED = (1, 0)
 _Factors = tuple[Value, Value]
@@ -40,7 +42,7 @@ def with_summed_products_joined(graph: Graph) -> Graph:
             (first, earlier), (second, later) = (
                 sums[x] if x in sums and uses[x] == 1 else (x, []) for x in node.args
             )
-            if len(earlier) + len(later) > MAX_TERMS:
+            if not _fit_together(earlier + later, result):
                 first, earlier = node.args[0], []
             if not (first and second) and (terms := earlier + later):
                 sums[result] = first or second, terms
@@ -57,6 +59,11 @@ def _is_thin(a: Value, b: Value) -> bool:
     (rows, inner), columns = a.shape, b.shape[1]
     is_wide = a.dtype in (torch.float32, torch.float64)
     return is_wide and 0 < inner * (rows + columns) <= rows * columns
+
+
+def _fit_together(terms: list[_Factors], result: Value) -> bool:
+    elements = sum(math.prod(factor.shape) for term in terms for factor in term)
+    return len(terms) <= MAX_TERMS and elements <= max(MAX_ELEMENTS, math.prod(result.shape))
 
 
 def _are_alike(*values: Any) -> bool:
