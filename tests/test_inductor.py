@@ -174,6 +174,13 @@ def test_checkpointing_keeps_its_saving():
     assert blocks <= len(spares._buffers) - before < 2 * blocks
 
 
+def test_spare_buffers_are_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr(spares, "MAX_BYTES", 100 << 20)
+    made = [spares.empty((n << 20,), (1,), torch.uint8) for n in (40, 41, 42, 101)]
+    assert [len(each) >> 20 for each in spares._buffers] == [41, 42]
+    assert made[-1][-1:].fill_(3).item() == 3
+
+
 def test_a_spare_buffer_is_reused_only_once_nothing_is_on_it():
     def new(rows=1024):
         return spares.empty((rows, 1024), (1, rows), torch.float32)

@@ -6,6 +6,7 @@ faults. That can take as long as the loop that fills it.
 
 import ctypes
 import math
+import mmap
 import platform
 
 import torch
@@ -16,6 +17,10 @@ from torch_lazy._torch.tensors import unchecked_view
 MIN_BYTES = 2 << 20
 MAX_BUFFERS = 64
 MAX_BYTES = 1 << 30
+_OWN_MAPPING_BYTES = 32 << 20
+"""malloc seldom puts a block this large in its heap, where advice would outlast it."""
+
+_libc = ctypes.CDLL(None)
 
 _buffers: list[torch.Tensor] = []
 """The latest large ones, oldest first. One that no other tensor is on any more is a spare.
@@ -28,7 +33,7 @@ lock guards the list.
 def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """A new buffer displaces as many bytes of spares, so these never add to the buffers' peak."""
     numel = math.prod(shape)
-    if not MIN_BYTES <= numel * dtype.itemsize <= MAX_BYTES // 2:
+    if numel * dtype.itemsize < MIN_BYTES:
         return empty_strided_cpu(shape, stride, dtype)
     extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     for i in reversed(range(len(_buffers))):
@@ -38,16 +43,27 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
             break
     else:
         release(extent * dtype.itemsize)
-        _buffers.append(empty_strided_cpu((extent,), (1,), dtype))
-        while len(_buffers) > MAX_BUFFERS or sum(x.nbytes for x in _buffers[:-1]) > MAX_BYTES:
+        each = _fresh(extent, dtype)
+        if each.nbytes <= MAX_BYTES:
+            _buffers.append(each)
+        while len(_buffers) > MAX_BUFFERS or sum(x.nbytes for x in _buffers) > MAX_BYTES:
             del _buffers[0]
-    return unchecked_view(_buffers[-1], shape, stride)
+    return unchecked_view(each, shape, stride)
+
+
+def _fresh(extent: int, dtype: torch.dtype) -> torch.Tensor:
+    """A huge page faults once where small ones would 512 times."""
+    buffer = empty_strided_cpu((extent,), (1,), dtype)
+    if buffer.nbytes >= _OWN_MAPPING_BYTES:
+        start = buffer.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(buffer.nbytes), mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 def trim_heap() -> None:
     """Hand back the free pages inside malloc's heap, which stays as large as it has ever been."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        _libc.malloc_trim(0)
 
 
 def release(nbytes: float = math.inf) -> None:

@@ -20,6 +20,8 @@ from torch_lazy.graph import Graph
 from torch_lazy.graph.sizes import sizes_at
 
 TRIALS = 5
+TRIAL_SECONDS = 0.1
+"""A kind that has taken this long gets only two trials: a slow route costs it much."""
 MIN_MULTIPLIES = 1 << 18
 """Below this, choosing costs more than it could save."""
 
@@ -92,14 +94,17 @@ class _Trial:
         self._key = key
         self._routes = routes
         self._rates: list[float] = []
+        self._seconds = 0.0
 
     def __call__(self, bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
         count = len(self._routes)
         start = time.perf_counter()
         self._routes[len(self._rates) % count](bias, a, b, out)
-        self._rates.append((time.perf_counter() - start) / (a.numel() * b.shape[1]))
-        if len(self._rates) >= TRIALS * count:
-            medians = [statistics.median(self._rates[i::count]) for i in range(count)]
+        seconds = time.perf_counter() - start
+        self._seconds += seconds
+        self._rates.append(seconds / (a.numel() * b.shape[1]))
+        if len(self._rates) >= count * (TRIALS if self._seconds < TRIAL_SECONDS else 2):
+            medians = [statistics.median_low(self._rates[i::count]) for i in range(count)]
             _chosen[self._key] = self._routes[medians.index(min(medians))]
 
 
