@@ -46,7 +46,6 @@ class Batcher:
         key = (
             torch.get_default_dtype(),
             recorder.generation,
-            len(tensors),
             *map(_ordinal_of, buffers),
             *map(_dtype_of, flat),
             *map(_shape_of, flat),

@@ -94,10 +94,9 @@ class Recorder:
         uploaded = on_lazy_device(self.operator, arguments)
         if uploaded is not arguments:
             return self._call_again(uploaded)
-        with lock:
-            if self.signature_for(key, arguments, buffers, numbers) is not None:
-                return self.record(key, arguments, buffers, numbers)
-        return self.run_now(self.operator, arguments)
+        if self.signature_for(key, arguments, buffers, numbers) is None:
+            return self.run_now(self.operator, arguments)
+        return self.record(key, arguments, buffers, numbers)
 
     def signature_for(
         self, key: Any, arguments: Sequence[Any], buffers: Sequence[Any], numbers: Sequence[Any]

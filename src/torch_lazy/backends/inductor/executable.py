@@ -18,7 +18,7 @@ from torch_lazy.backends.inductor.linking import load_library
 SUPPLIED = {"extern_kernels": externs.Kernels(), "empty_strided_cpu": spares.empty}
 
 _SETTLED = 4
-"""By this run the interpreter's memory is no longer needed, nor most of the products' trials'."""
+"""By this run the interpreter's memory is no longer needed."""
 
 
 @dataclass(frozen=True, slots=True)

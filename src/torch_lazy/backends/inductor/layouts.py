@@ -9,8 +9,8 @@ import dataclasses
 import torch
 
 from torch_lazy._torch.dispatch import aten
-from torch_lazy.graph import Graph, Node, Value
-from torch_lazy.graph.node import new_ids
+from torch_lazy.graph import Graph, Value
+from torch_lazy.graph.builder import Builder
 
 _IMAGES = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 """How many of each op's first arguments are images or filters."""
@@ -20,18 +20,16 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def with_channels_last(graph: Graph) -> Graph:
     """Inductor drops each of these copies whose operand turns out to be channels-last already."""
-    ids = new_ids(graph.inputs, graph.nodes)
+    b = Builder.rewriting(graph)
     copies: dict[Value, Value] = {}
-    nodes: list[Node] = []
     for node in graph.nodes:
         images = node.args[: _IMAGES.get(node.op, 0)]
         if images and all(len(each.shape) == 4 and each.dtype in _DTYPES for each in images):
             for each in images:
                 if each not in copies:
-                    copies[each] = dataclasses.replace(each, id=next(ids))
                     options = {"memory_format": torch.channels_last}
-                    nodes.append(Node(aten.clone.default, (each,), options, copies[each]))
+                    copies[each] = b.add(aten.clone.default, (each,), options, each)
             args = (*(copies[each] for each in images), *node.args[len(images) :])
             node = dataclasses.replace(node, args=args)
-        nodes.append(node)
-    return dataclasses.replace(graph, nodes=tuple(nodes))
+        b.keep(node)
+    return b.rewritten(graph)
