@@ -108,9 +108,9 @@ def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads, has_own_kernel):
     if not has_own_kernel:
-        pytest.skip("the kernel is for AVX2")
+        pytest.skip("the kernel is for AVX2 and AVX-512")
     r, before = random.Random(threads), torch.get_num_threads()
-    sizes = [1, 2, 5, 6, 7, 8, 15, 16, 17, 127, 132, 133, 256, 257, 270, 513, 530, 1040]
+    sizes = [1, 2, 5, 6, 7, 8, 15, 16, 17, 48, 64, 65, 127, 132, 133, 256, 264, 265, 385, 513, 1040]
 
     def matrix(rows, columns, may_transpose=True):
         """Small integers, whose sums are exact, inside a border that spoils whatever reads it."""
@@ -131,6 +131,27 @@ def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads, has_own_k
             assert out._base.isnan().sum() == out._base.numel() - out.numel()
     finally:
         torch.set_num_threads(before)
+
+
+def test_every_route_of_a_batch_of_products_is_right(has_own_kernel):
+    r = random.Random(0)
+
+    def batch(*shape):
+        """In any order of its dimensions, with gaps or without."""
+        order, step = r.sample(range(3), 3), r.choice([1, 1, 1, 2])
+        whole = torch.randint(-4, 5, [shape[i] * step for i in order]).float()
+        return whole[::step, ::step, ::step].permute([order.index(i) for i in range(3)])
+
+    for _ in range(40):
+        count, (rows, inner, columns) = r.randint(2, 5), r.choices([53, 64, 70, 270], k=3)
+        a, b = batch(count, rows, inner), batch(count, inner, columns)
+        b = r.choice([b, b, b[:1].expand_as(b)])
+        products._chosen.clear()
+        for _ in range(2):
+            out = batch(count, rows, columns)
+            products.bmm(a, b, out=out)
+            assert torch.equal(out, a @ b)
+        assert bool(products._chosen) is (has_own_kernel and 1 in b.stride())
 
 
 def test_vector_functions_keep_eagers_special_values_and_precision():

@@ -48,8 +48,9 @@ def has_cpp_compiler() -> bool:
     return True
 
 
-def targets_avx2() -> bool:
-    return str(pick_vec_isa()) == "avx2"
+def targets_avx() -> bool:
+    """AVX2, or any of the kinds of AVX-512."""
+    return str(pick_vec_isa()).startswith("avx")
 
 
 def generate(

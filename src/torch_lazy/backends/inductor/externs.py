@@ -9,7 +9,7 @@ from torch_lazy.backends.inductor import products
 
 class Kernels:
     mm = staticmethod(products.mm)
-    bmm = staticmethod(torch.bmm)
+    bmm = staticmethod(products.bmm)
     addmm = staticmethod(products.addmm)
     baddbmm = staticmethod(torch.baddbmm)
     convolution = staticmethod(torch.convolution)

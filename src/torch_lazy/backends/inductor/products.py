@@ -25,6 +25,7 @@ TRIAL_SECONDS = 0.1
 MIN_MULTIPLIES = 1 << 18
 """Below this, choosing costs more than it could save."""
 
+_OPS = aten.mm.default, aten.addmm.default, aten.bmm.default
 _Route = Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
@@ -45,7 +46,20 @@ def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tenso
     sizes = torch.get_num_threads(), *a.shape, b.shape[1]
     factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
     start = 0 if bias is None else bias.data_ptr()
-    _own_kernel(*sizes, start, *factors, out.data_ptr(), out.stride(0))
+    _own_kernel.product(*sizes, start, *factors, out.data_ptr(), out.stride(0))
+    return None
+
+
+def _batch_by_aten(_: None, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    torch.bmm(a, b, out=out)
+
+
+def _batch_by_own_kernel(_: None, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    if 1 not in a.stride()[1:] or 1 not in b.stride()[1:] or out.stride(2) != 1:
+        return _batch_by_aten(None, a, b, out)
+    sizes = torch.get_num_threads(), *a.shape, b.shape[2]
+    factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
+    _own_kernel.products(*sizes, *factors, out.data_ptr(), *out.stride()[:2])
     return None
 
 
@@ -53,15 +67,15 @@ _own_kernel: Any = None
 
 
 def has_large_ones(graph: Graph) -> bool:
-    factors = (x.args[-2:] for x in graph.nodes if x.op in (aten.mm.default, aten.addmm.default))
-    sizes = (sizes_at((*a.shape, b.shape[1]), graph.symbols) for a, b in factors)
+    factors = (x.args[-2:] for x in graph.nodes if x.op in _OPS)
+    sizes = (sizes_at((*a.shape, b.shape[-1]), graph.symbols) for a, b in factors)
     return any(math.prod(each) >= MIN_MULTIPLIES for each in sizes)
 
 
 def build_own_kernel() -> bytes | None:
     from torch_lazy._torch import inductor
 
-    if not inductor.targets_avx2():
+    if not inductor.targets_avx():
         return None
     return inductor.build_library(Path(__file__).with_name("product.cpp").read_text())
 
@@ -69,8 +83,9 @@ def build_own_kernel() -> bytes | None:
 def load_own_kernel(library: bytes) -> None:
     global _own_kernel
     if _own_kernel is None:
-        kernel = load_library(library, ctypes.CDLL).product
-        kernel.argtypes, kernel.restype = [ctypes.c_int64] * 13, None
+        kernel = load_library(library, ctypes.CDLL)
+        for function, count in ((kernel.product, 13), (kernel.products, 16)):
+            function.argtypes, function.restype = [ctypes.c_int64] * count, None
         _own_kernel = kernel
 
 
@@ -102,7 +117,7 @@ class _Trial:
         self._routes[len(self._rates) % count](bias, a, b, out)
         seconds = time.perf_counter() - start
         self._seconds += seconds
-        self._rates.append(seconds / (a.numel() * b.shape[1]))
+        self._rates.append(seconds / (a.numel() * b.shape[-1]))
         if len(self._rates) >= count * (TRIALS if self._seconds < TRIAL_SECONDS else 2):
             medians = [statistics.median_low(self._rates[i::count]) for i in range(count)]
             _chosen[self._key] = self._routes[medians.index(min(medians))]
@@ -134,6 +149,15 @@ def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def mm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
     _product(None, a, b, out)
+
+
+def bmm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
+    if a.numel() * b.shape[2] < MIN_MULTIPLIES or not (_own_kernel and _may_choose(None, a, b)):
+        return _batch_by_aten(None, a, b, out)
+    key = *map(int.bit_length, (*a.shape, b.shape[2])), a.stride(2) == 1, b.stride(2) == 1
+    routes: list[_Route] = [_batch_by_own_kernel, _batch_by_aten]
+    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, routes))
+    return route(None, a, b, out)
 
 
 def addmm(
