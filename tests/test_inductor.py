@@ -161,10 +161,28 @@ def test_vector_functions_keep_eagers_special_values_and_precision():
 
     def program(device):
         y = x.to(device)
-        results = torch.stack([y.cos(), y.erf(), y.log(), y.sin(), y.tanh()])
+        results = torch.stack([y.cos(), y.erf(), y.exp(), y.log(), y.sin(), y.tanh()])
         return results, results[:, :2].signbit()
 
     assert_matches_eager(program, rtol=1e-6, atol=1e-37)
+
+
+def test_our_own_vector_functions_are_within_three_units_in_the_last_place(has_own_kernel):
+    if not has_own_kernel:
+        pytest.skip("they are for AVX2 and AVX-512")
+    use("inductor")
+    x = torch.arange(-(2**31), 2**31, 4093).int().view(torch.float32)
+    names = "erf", "exp", "log", "tanh"
+    on_device = x.to(LAZY)
+    results = [getattr(on_device, name)() for name in names]
+    for name, result in zip(names, results, strict=True):
+        exact, ours = getattr(x.double(), name)(), result.cpu()
+        rounded = exact.float()
+        finite = rounded.isfinite()
+        unit = rounded.abs().nextafter(torch.tensor(math.inf)) - rounded.abs()
+        assert ((ours - exact).abs() / unit)[finite].max() < 3, name
+        assert_same(ours[~finite], rounded[~finite])
+    assert count("UncachedCompile") == 1
 
 
 def test_a_long_formula_is_right_in_its_tails_and_reductions():

@@ -8,6 +8,7 @@ import ctypes
 import re
 import tempfile
 from collections.abc import Collection
+from pathlib import Path
 
 _BINDINGS = r"""
 #include <Python.h>
@@ -53,21 +54,8 @@ extern "C" PyObject* kernel_number(int number, void* data_pointer_function) {
 }
 """
 
-# These take about half the time of Sleef's, and Inductor's own erf is inexact near 0. Not exp:
-# glibc's goes one element at a time where it underflows, as it does under attention's mask.
-_GLIBC_FUNCTIONS = ("cos", "erf", "log", "sin", "tanh")
-_GLIBC_MACRO = r"""
-#if defined(CPU_CAPABILITY_AVX2) && __GLIBC__ == 2 && __GLIBC_MINOR__ >= 35
-#define FOR_FLOATS(name) extern "C" __m256 _ZGVdN8v_##name##f(__m256); \
-  inline auto name(at::vec::Vectorized<float> x) { return decltype(x)(_ZGVdN8v_##name##f(x)); } \
-  inline auto name(at::vec::VectorizedN<float, 2> x) { return decltype(x)(name(x[0]), name(x[1])); }
-#else
-#define FOR_FLOATS(name)
-#endif
-#define FROM_GLIBC(name) namespace glibc { \
-  template <class T> inline T name(T x) { return x.name(); } FOR_FLOATS(name) }
-"""
-_GLIBC_CALL = re.compile(rf"= (tmp\d+)\.({'|'.join(_GLIBC_FUNCTIONS)})\(\);")
+# Sigmoid negates first.
+_FUNCTION_CALL = re.compile(r"\b(tmp\d+(?:\.neg\(\))?)\.(cos|erf|exp|log|sin|tanh)\(\)")
 
 _INCLUDE = re.compile(r"^[ \t]*#include .*$", re.MULTILINE)
 _MEMBERS = {"p": "pointer", "i": "integer", "f": "real"}
@@ -122,11 +110,10 @@ def _defined_by(statement: ast.stmt) -> set[str]:
 
 def _one_file(kernels: list[_Kernel]) -> str:
     includes = dict.fromkeys(x.strip() for _, code in kernels for x in _INCLUDE.findall(code))
-    parts, table = [*includes, _GLIBC_MACRO], []
-    parts += [f"FROM_GLIBC({name})" for name in _GLIBC_FUNCTIONS]
+    parts, table = [*includes, Path(__file__).with_name("functions.cpp").read_text()], []
     for number, (types, code) in enumerate(kernels):
         body = _INCLUDE.sub("", code).replace('extern "C"', "static")
-        body = _GLIBC_CALL.sub(r"= glibc::\2(\1);", body)
+        body = _FUNCTION_CALL.sub(r"quick::\2(\1)", body)
         parts.append(f"namespace k{number} {{{body}}}")
         kinds = "".join("p" if "*" in x else "i" if "int" in x else "f" for x in types)
         arguments = ", ".join(
