@@ -207,10 +207,19 @@ def test_checkpointing_keeps_its_saving():
     for _ in range(blocks):
         x = checkpoint(lambda x: (x.sin() @ weight).cos() @ weight, x, use_reentrant=False)
     spares.release()
-    before = len(spares._buffers)
     x.sum().backward()
     torch_lazy.mark_step()
-    assert blocks <= len(spares._buffers) - before < 2 * blocks
+    assert blocks <= len(spares._arena[0]) / x.nbytes < 2 * blocks
+
+
+def test_a_residual_stream_is_stored_and_its_terms_are_not():
+    use("inductor")
+    weight, x = ramp(8, 8).div(8).to(LAZY), ramp(1 << 16, 8).to(LAZY)
+    for _ in range(8):
+        x = x + x @ weight
+    spares.release()
+    torch_lazy.mark_step()
+    assert len(spares._arena[0]) <= 2 * x.nbytes
 
 
 def test_spare_buffers_are_bounded_in_bytes(monkeypatch):

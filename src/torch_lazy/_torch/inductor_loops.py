@@ -68,11 +68,23 @@ def _where(*operands: Any) -> Any:
 
 
 def _mark_reuse(box: Any, users: int, **options: Any) -> None:
-    """Store a costly value that is broadcast. Inductor would compute RoPE's sines for each head."""
-    is_reused = users >= _MANY_USES and isinstance(box.data, ir.Pointwise) and ir.is_cpu(box.data)
-    if is_reused and not _COSTLY.isdisjoint(box.data.inner_fn_opcount().used_ops):
+    value = box.data
+    is_formula = users > 1 and isinstance(value, ir.Pointwise) and ir.is_cpu(value)
+    if is_formula and (_is_costly_broadcast(value, users) or _is_large_sum(value)):
         box.realize()
     _mark_reuse_as_usual(box, users, **options)
+
+
+def _is_costly_broadcast(value: Any, users: int) -> bool:
+    """Inductor would compute RoPE's sines for each head."""
+    return users >= _MANY_USES and not _COSTLY.isdisjoint(value.inner_fn_opcount().used_ops)
+
+
+def _is_large_sum(value: Any) -> bool:
+    """As a residual stream is. Unless it is stored, its terms are all kept until its last use."""
+    reads = [each.numbytes_hint() for each in value.get_reads()]
+    is_sum = set(value.inner_fn_opcount().used_ops) <= {"add", "load", "to_dtype"}
+    return is_sum and sum(each >= _LARGE_BYTES for each in reads) > 1
 
 
 def _select_tiling(selector: Any, functions: Any, sizes: Any) -> Any:

@@ -17,7 +17,7 @@ from torch_lazy._torch.tensors import unchecked_view
 MIN_BYTES = 2 << 20
 MAX_BUFFERS = 64
 MAX_BYTES = 1 << 30
-_OWN_MAPPING_BYTES = 32 << 20
+OWN_MAPPING_BYTES = 32 << 20
 """malloc seldom puts a block this large in its heap, where advice would outlast it."""
 
 _libc = ctypes.CDLL(None)
@@ -30,12 +30,29 @@ lock guards the list.
 """
 
 
+_arena: list[torch.Tensor] = []
+"""At most one, which all graphs share."""
+
+
+def extent_of(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+
+
+def arena(nbytes: int) -> torch.Tensor:
+    """At least that many bytes, for as long as the tensor or a view of it lives."""
+    if not _arena or len(_arena[0]) < nbytes or is_shared(_arena[0]):
+        _arena.clear()
+        release(nbytes)
+        _arena.append(_fresh(nbytes, torch.uint8))
+    return unchecked_view(_arena[0], (nbytes,), (1,))
+
+
 def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """A new buffer displaces as many bytes of spares, so these never add to the buffers' peak."""
     numel = math.prod(shape)
     if numel * dtype.itemsize < MIN_BYTES:
         return empty_strided_cpu(shape, stride, dtype)
-    extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    extent = extent_of(shape, stride)
     for i in reversed(range(len(_buffers))):
         each = _buffers[i]
         if each.dtype is dtype and len(each) == extent and is_sole_user(each):
@@ -54,7 +71,7 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
 def _fresh(extent: int, dtype: torch.dtype) -> torch.Tensor:
     """A huge page faults once where small ones would 512 times."""
     buffer = empty_strided_cpu((extent,), (1,), dtype)
-    if buffer.nbytes >= _OWN_MAPPING_BYTES:
+    if buffer.nbytes >= OWN_MAPPING_BYTES:
         start = buffer.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(buffer.nbytes), mmap.MADV_HUGEPAGE)
     return buffer
@@ -77,3 +94,6 @@ def release(nbytes: float = math.inf) -> None:
         else:
             kept.append(each)
     _buffers[:] = kept
+    # A step's upload must not cost it a far larger arena.
+    if _arena and nbytes >= len(_arena[0]) and not is_shared(_arena[0]):
+        _arena.clear()

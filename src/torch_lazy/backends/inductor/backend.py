@@ -38,6 +38,8 @@ _OPTIONS = {
     # We take the Python wrapper's text, and build the kernels in it ourselves.
     "cpp_wrapper": False,
     "compile_threads": 1,
+    # It would put off each weight's gradient until the optimizer, keeping every activation.
+    "reorder_for_locality": False,
 }
 
 

@@ -15,7 +15,11 @@ from torch_lazy.backends import spares
 from torch_lazy.backends.inductor import externs, products
 from torch_lazy.backends.inductor.linking import load_library
 
-SUPPLIED = {"extern_kernels": externs.Kernels(), "empty_strided_cpu": spares.empty}
+SUPPLIED = {
+    "extern_kernels": externs.Kernels(),
+    "empty_strided_cpu": spares.empty,
+    "arena": spares.arena,
+}
 
 _SETTLED = 4
 """By this run the interpreter's memory is no longer needed."""

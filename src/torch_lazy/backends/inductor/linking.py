@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+from torch_lazy.backends.inductor.planning import plan_memory
+
 _BINDINGS = r"""
 #include <Python.h>
 #include <string>
@@ -79,6 +81,7 @@ def take_apart(source: str, supplied: Collection[str]) -> tuple[str, str | None,
                 numbers[name] = kernels.setdefault((tuple(types), code), len(kernels))
             case _:
                 statements.append(statement)
+    plan_memory(ast.Module(statements, []))
     python = ast.Module(_needed(statements, {*supplied, *numbers}), [])
     return ast.unparse(python), _one_file(list(kernels)) if kernels else None, numbers
 

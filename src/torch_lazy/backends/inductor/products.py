@@ -22,6 +22,8 @@ from torch_lazy.graph.sizes import sizes_at
 TRIALS = 5
 TRIAL_SECONDS = 0.1
 """A kind that has taken this long gets only two trials: a slow route costs it much."""
+MARGIN = 1.05
+"""How much faster than the first route another must be. Less than that is noise."""
 MIN_MULTIPLIES = 1 << 18
 """Below this, choosing costs more than it could save."""
 
@@ -120,6 +122,7 @@ class _Trial:
         self._rates.append(seconds / (a.numel() * b.shape[-1]))
         if len(self._rates) >= count * (TRIALS if self._seconds < TRIAL_SECONDS else 2):
             medians = [statistics.median_low(self._rates[i::count]) for i in range(count)]
+            medians[0] /= MARGIN
             _chosen[self._key] = self._routes[medians.index(min(medians))]
 
 
