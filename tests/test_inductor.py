@@ -84,7 +84,7 @@ def has_own_kernel():
     return library is not None
 
 
-@pytest.mark.parametrize("bias", [None, ramp(96)])
+@pytest.mark.parametrize("bias", [None, ramp(96), ramp(96, 96), ramp(96, 96).t(), ramp(1, 96)])
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False)])
 def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(
     bias, transposed, has_own_kernel
@@ -101,8 +101,8 @@ def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(
         assert_same(
             [own, whole], [expected, torch.stack([0 * expected, expected])], atol=1e-3, rtol=0
         )
-    (chosen,) = products._chosen.values()
-    assert chosen in routes
+    assert len(products._chosen) == products._may_choose(bias, a, b)
+    assert set(products._chosen.values()) <= set(routes)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
@@ -125,7 +125,7 @@ def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads, has_own_k
             rows, inner, columns = r.choices(sizes, k=3)
             a, b, out = matrix(rows, inner), matrix(inner, columns), matrix(rows, columns, False)
             a = r.choice([a, a, a[:1].expand(rows, inner)])
-            bias = r.choice([None, matrix(1, columns, False)[0]])
+            bias = r.choice([None, matrix(1, columns, False)[0], matrix(rows, columns, False)])
             products._by_own_kernel(bias, a, b, out)
             assert torch.equal(out, a @ b + (0 if bias is None else bias))
             assert out._base.isnan().sum() == out._base.numel() - out.numel()

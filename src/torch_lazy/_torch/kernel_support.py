@@ -24,6 +24,20 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def onednn_filter(weight: torch.Tensor, image_shape: Any, *options: Any) -> torch.Tensor:
+    """In the blocks that oneDNN wants. `options` are the stride, padding, dilation and groups."""
+    stride, padding, *rest = options
+    pack = torch.ops.mkldnn._reorder_convolution_weight.default
+    return pack(weight, padding, stride, *rest, image_shape)
+
+
+def onednn_convolution(x: torch.Tensor, packed: Any, bias: Any, *options: Any) -> torch.Tensor:
+    stride, padding, *rest = options
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    bias = None if bias is None else bias.contiguous()
+    return convolve(x, packed, bias, padding, stride, *rest, "none", [], "")
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """One call, and on a GPU one launch if the dtypes are all the same."""
     if targets:

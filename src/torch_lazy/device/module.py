@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from torch_lazy.backends import hardware, spares, topology
+from torch_lazy.backends import hardware, spares, steady, topology
 from torch_lazy.config import config
 from torch_lazy.device.streams import Event, Stream, current_stream, stream
 from torch_lazy.runtime import closures, executor, journal
@@ -68,6 +68,7 @@ def empty_cache() -> None:
     """Give back the memory that is kept for later runs, on the CPU or by CUDA's allocator."""
     with lock:
         spares.release()
+        steady.forget_all()
     spares.trim_heap()
     if hardware.on_gpu:
         torch.cuda.empty_cache()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.tensors import storage_identity
-from torch_lazy.backends import hardware
+from torch_lazy.backends import hardware, steady
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.results import check_results
 from torch_lazy.backends.split import Staged
@@ -139,8 +139,10 @@ class Compiled:
     def run(self, tape: Tape, execute: Callable[[Executable, Sequence[Any]], Any]) -> bool:
         """Run and settle the tape. False if a check failed: the tape is then still pending."""
         inputs = self._inputs(tape)
+        steady.forget(map(inputs.__getitem__, self._donors))
         try:
-            returned = execute(self._executable, [*inputs, *self._sizes] if self._sizes else inputs)
+            arguments = [*inputs, *self._sizes] if self._sizes else inputs
+            returned = steady.run_on(inputs, execute, self._executable, arguments)
             results = self._results(returned, inputs)
             passed = not self._has_flag or bool(self._backend.download(returned[-1]))
         except Exception as error:

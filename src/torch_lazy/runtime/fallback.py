@@ -9,7 +9,7 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_window, storage_identity
-from torch_lazy.backends import hardware
+from torch_lazy.backends import hardware, steady
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import executor, journal
 from torch_lazy.runtime.residence import bring_home
@@ -50,6 +50,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         if writes and isinstance(buffer.data, Resident):
             buffer.data = bring_home(buffer.data, buffer.layout)
         pairs.append((value, hardware_view(value)))
+        steady.forget([buffer.data])
         return pairs[-1][1]
 
     def lift(value: Any) -> Any:

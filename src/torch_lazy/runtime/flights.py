@@ -13,6 +13,7 @@ from typing import TypeAlias
 import torch
 
 from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.backends import steady
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import journal
 from torch_lazy.runtime.residence import bring_home
@@ -149,6 +150,7 @@ def _deliver(tape: Tape, buffer: Buffer, arrival: Arrival) -> None:
         if not arrivals:
             del tape.arrivals[buffer]
         data = tape.values[buffer.slot] if buffer.slot >= 0 else buffer.data
+        steady.forget([data])
         if arrival.flight.failure is not None:
             replace_data(buffer, arrival.flight.failure)
         elif arrival.staged is not None and not isinstance(data, Failure):

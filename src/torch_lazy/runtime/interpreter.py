@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy.backends import steady
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import recovery
 from torch_lazy.trace.buffer import Failure
@@ -20,6 +21,7 @@ def interpret(program: Program, tape: Tape, interrupt: HeldInterrupt) -> Failure
     After an interrupt it returns early, leaving the rest of the tape pending.
     """
     instructions, values, buffers = program.instructions, tape.values, tape.buffers
+    steady.forget(map(values.get, program.changed))
     first: Failure | None = None
     skipped: dict[int, Failure] = {}
     affected = recovery.first_affected(program, tape)

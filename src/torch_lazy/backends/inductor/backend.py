@@ -25,6 +25,7 @@ from torch_lazy.backends.inductor.narrowing import with_products_narrowed
 from torch_lazy.backends.inductor.sums import with_summed_products_joined
 from torch_lazy.backends.inductor.sweeps import with_sweeps_out_of_place
 from torch_lazy.backends.inductor.triton_executable import Module, TritonExecutable, build_module
+from torch_lazy.backends.inductor.weights import with_weights_prepared
 from torch_lazy.graph import Device, Graph, Node
 from torch_lazy.graph.sizes import sizes_at
 
@@ -116,7 +117,7 @@ def _build(graph: Graph) -> Built | Module:
     graph = with_sweeps_out_of_place(with_summed_products_joined(with_products_narrowed(graph)))
     if gpu is not None:
         return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
-    graph = with_channels_last(graph)
+    graph = with_channels_last(with_weights_prepared(graph))
     module = _writing_in_place(graph)
     code = inductor.generate(module, make_inputs, graph.symbols, _OPTIONS, improved)
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])

@@ -99,7 +99,7 @@ def _keeps_nothing(call: ast.Call) -> bool:
     """Whether its results are new, and it reads no storage beyond its arguments' own elements."""
     function = ast.unparse(call.func)
     name = function.removeprefix("torch.ops.")
-    if not name.startswith("aten."):
+    if not name.startswith(("aten.", "torch_lazy.")):
         return function.startswith(_KEEPS_NOTHING)
     if name.count(".") != 2 or "as_strided" in name or "unsafe" in name or "scatter" in name:
         return False

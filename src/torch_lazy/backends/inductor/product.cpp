@@ -184,12 +184,13 @@ static void in_stretches(Index threads, Index rows, Index inner, Index columns, 
 }
 
 // c = bias + a @ b. Each thread takes a strip across the longest side, so that they share nothing.
-extern "C" void product(Index threads, Index rows, Index inner, Index columns, float* bias_data,
+extern "C" void product(Index threads, Index rows, Index inner, Index columns,
+                        float* bias_data, Index bias_row_step,
                         float* a_data, Index a_row_step, Index a_column_step,
                         float* b_data, Index b_row_step, Index b_column_step,
                         float* c_data, Index c_row_step) {
   Matrix a{a_data, a_row_step, a_column_step}, b{b_data, b_row_step, b_column_step};
-  Matrix bias{bias_data, 0, 1}, c{c_data, c_row_step, 1};
+  Matrix bias{bias_data, bias_row_step, 1}, c{c_data, c_row_step, 1};
   if (inner >= 4 * threads * std::max(rows, columns) && rows * columns <= BLOCK_ROWS * DEPTH)
     return in_stretches(threads, rows, inner, columns, a, b, bias, c);
   bool by_rows = rows >= columns;
@@ -200,7 +201,7 @@ extern "C" void product(Index threads, Index rows, Index inner, Index columns, f
     Index first = units * part / threads * unit;
     Index count = std::min(size, units * (part + 1) / threads * unit) - first;
     if (count > 0 && by_rows)
-      strip(count, inner, columns, a.from(first, 0), b, bias, c.from(first, 0));
+      strip(count, inner, columns, a.from(first, 0), b, bias.from(first, 0), c.from(first, 0));
     else if (count > 0)
       strip(rows, inner, count, a, b.from(0, first), bias.from(0, first), c.from(0, first));
   }

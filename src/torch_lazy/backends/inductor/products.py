@@ -39,6 +39,9 @@ def _by_aten(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> 
 
 
 def _by_onednn(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    if bias is not None and bias.dim() == 2:
+        torch.add(onednn_linear(a, b.t(), None), bias, out=out)
+        return
     _deliver(onednn_linear(a, b.t(), bias), out)
 
 
@@ -47,8 +50,8 @@ def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tenso
         return _by_aten(bias, a, b, out)
     sizes = torch.get_num_threads(), *a.shape, b.shape[1]
     factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
-    start = 0 if bias is None else bias.data_ptr()
-    _own_kernel.product(*sizes, start, *factors, out.data_ptr(), out.stride(0))
+    start = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0) * (bias.dim() - 1))
+    _own_kernel.product(*sizes, *start, *factors, out.data_ptr(), out.stride(0))
     return None
 
 
@@ -86,7 +89,7 @@ def load_own_kernel(library: bytes) -> None:
     global _own_kernel
     if _own_kernel is None:
         kernel = load_library(library, ctypes.CDLL)
-        for function, count in ((kernel.product, 13), (kernel.products, 16)):
+        for function, count in ((kernel.product, 14), (kernel.products, 16)):
             function.argtypes, function.restype = [ctypes.c_int64] * count, None
         _own_kernel = kernel
 
@@ -144,7 +147,10 @@ def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
     """The routes round differently, and a choice by the clock is not repeatable."""
     return (
         a.dtype is torch.float32
-        and (bias is None or (bias.shape == b.shape[1:] and bias.is_contiguous()))
+        and (
+            bias is None
+            or (bias.shape in (b.shape[1:], (len(a), b.shape[1])) and bias.stride(-1) == 1)
+        )
         and 1 in b.stride()
         and not torch.are_deterministic_algorithms_enabled()
     )

@@ -1,0 +1,163 @@
+"""Weights that are prepared once, and again after every kind of write."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from helpers import CPU, LAZY, assert_matches_eager, assert_same, ramp, use
+
+import torch_lazy
+from torch_lazy.backends import steady
+from torch_lazy.backends.inductor import weights
+
+SHAPE = (4, 3, 3, 3)
+
+
+@pytest.fixture(autouse=True)
+def small_weights_count(monkeypatch):
+    monkeypatch.setattr(weights, "MIN_ELEMENTS", 1)
+    steady.forget_all()
+    use("inductor")
+
+
+@torch.library.custom_op("weights_test::negate", mutates_args=["x"])
+def negate(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+def convolved(weight):
+    return F.conv2d(ramp(1, 3, 4, 4).to(weight.device), weight).cpu()
+
+
+def interpreted(weight):
+    use("interpreter")
+    weight.mul_(2)
+    torch_lazy.mark_step()
+    use("inductor")
+
+
+def compiled(weight):
+    weight.mul_(2)
+    torch_lazy.mark_step()
+
+
+def other(weight):
+    return ramp(*SHAPE).cos().to(weight.device)
+
+
+WRITES = {
+    "interpreted": interpreted,
+    "compiled": compiled,
+    "in the same graph": lambda w: w[1].zero_(),
+    "by an op that is not recorded": negate,
+    "by a draw": torch.Tensor.normal_,
+    "to its data": lambda w: setattr(w, "data", other(w)),
+    "to its storage": lambda w: w.untyped_storage().copy_(other(w).untyped_storage()),
+    "by a swap": lambda w: torch.utils.swap_tensors(w, other(w)),
+}
+
+
+def test_every_kind_of_write_is_seen():
+    def program(device):
+        weight, results = ramp(*SHAPE).to(device), {}
+        for name, write in WRITES.items():
+            results[name] = [convolved(weight) for _ in range(4)]
+            assert device is CPU or steady.bytes_kept() == weight.nbytes, name
+            write(weight)
+        return results, convolved(weight)
+
+    assert_matches_eager(program)
+
+
+def test_a_weight_that_dies_gives_its_memory_to_a_result_without_its_forms():
+    def program(device):
+        weight, results = ramp(*SHAPE).to(device), []
+        for _ in range(3):
+            results += [convolved(weight) for _ in range(2)]
+            weight = weight.sin()
+            torch_lazy.mark_step()
+        return results
+
+    assert_matches_eager(program)
+
+
+def broadcast_over_a_weight(device):
+    """A filter that large is prepared at the usual threshold."""
+    weight = (ramp(64, 64, 3, 3) + dist.get_rank()).div(64).to(device)
+    results = []
+    for part in (weight[:7], weight, None):
+        results += [F.conv2d(ramp(1, 64, 3, 3).to(device), weight).cpu() for _ in range(3)]
+        assert device is CPU or steady.bytes_kept()
+        if part is not None:
+            dist.broadcast(part, 1)
+    return results
+
+
+def broadcasts_match_eager(rank):
+    assert_matches_eager(broadcast_over_a_weight, atol=1e-4, rtol=1e-4)
+
+
+def test_a_write_by_a_collective_is_seen(ranks):
+    ranks.run(broadcasts_match_eager, backend="inductor")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_form_gives_eagers_results(dtype):
+    def program(device):
+        shapes = (8, 2, 3, 2), (8, 4, 1, 1), (8,), (6, 5), (5, 7)
+        grouped, pointwise, bias, wide, tall = (ramp(*each).to(device) for each in shapes)
+        results = []
+        for i in range(3):
+            image, x = (ramp(*shape).add(i).to(device) for shape in [(1, 4, 3, 4), (2, 3, 5)])
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype is torch.bfloat16):
+                results += [
+                    F.conv2d(image, grouped, bias, (2, 1), (1, 0), (1, 2), 2),
+                    F.conv2d(image, pointwise, stride=2),
+                    F.linear(x, wide, bias[:6]),
+                    x @ tall,
+                ]
+            torch_lazy.mark_step()
+        if device is LAZY:
+            kept = sum(bool(each.by_key) for each in steady._known.values())
+            assert kept == (4 if dtype is torch.bfloat16 else 2)
+        return results
+
+    assert_matches_eager(program)
+
+
+def test_nothing_is_kept_for_weights_in_training():
+    weight = ramp(*SHAPE).to(LAZY).requires_grad_()
+    for _ in range(4):
+        F.conv2d(ramp(1, 3, 4, 4).to(LAZY), weight).square().sum().backward()
+        torch_lazy.mark_step()
+    assert not steady._known
+
+
+def test_forms_are_bounded_and_go_with_their_weight_or_with_the_cache(monkeypatch):
+    first, second = ramp(*SHAPE).to(LAZY), ramp(*SHAPE).sin().to(LAZY)
+    monkeypatch.setattr(steady, "MAX_BYTES", first.nbytes)
+    for weight in (first, second) * 3:
+        assert_same(convolved(weight), convolved(weight.cpu()))
+    assert steady.bytes_kept() == first.nbytes
+    del first
+    torch_lazy.mark_step()
+    gc.collect()
+    assert not steady.bytes_kept()
+    convolved(second)
+    assert steady.bytes_kept() == second.nbytes
+    torch.lazy.empty_cache()
+    assert not steady.bytes_kept()
+
+
+def test_only_a_buffers_data_has_forms_and_they_do_not_keep_it_alive():
+    ours, theirs = [ramp(3)], ramp(3)
+    for _ in range(2):
+        form = steady.run_on(ours, steady.form_of, ours[0], "same", lambda: ours[0])
+        assert steady.run_on(ours, steady.form_of, theirs, "copy", theirs.clone) is None
+    assert form is ours[0]
+    watch = weakref.ref(ours.pop())
+    del form
+    assert watch() is None
