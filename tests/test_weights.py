@@ -23,8 +23,12 @@ def small_weights_count(monkeypatch):
     use("inductor")
 
 
-@torch.library.custom_op("weights_test::negate", mutates_args=["x"])
-def negate(x: torch.Tensor) -> None:
+library = torch.library.Library("weights_test", "DEF")
+library.define("negate(Tensor(a!) x) -> ()")
+
+
+@torch.library.impl(library, "negate", "CPU")
+def negate(x):
     x.neg_()
 
 
@@ -52,7 +56,7 @@ WRITES = {
     "interpreted": interpreted,
     "compiled": compiled,
     "in the same graph": lambda w: w[1].zero_(),
-    "by an op that is not recorded": negate,
+    "by an op that is not recorded": torch.ops.weights_test.negate,
     "by a draw": torch.Tensor.normal_,
     "to its data": lambda w: setattr(w, "data", other(w)),
     "to its storage": lambda w: w.untyped_storage().copy_(other(w).untyped_storage()),
@@ -86,7 +90,7 @@ def test_a_weight_that_dies_gives_its_memory_to_a_result_without_its_forms():
 
 def broadcast_over_a_weight(device):
     """A filter that large is prepared at the usual threshold."""
-    weight = (ramp(64, 64, 3, 3) + dist.get_rank()).div(64).to(device)
+    weight = ramp(64, 64, 3, 3).div(64 + 64 * dist.get_rank()).to(device)
     results = []
     for part in (weight[:7], weight, None):
         results += [F.conv2d(ramp(1, 64, 3, 3).to(device), weight).cpu() for _ in range(3)]
