@@ -13,6 +13,7 @@ from helpers import (
     count,
     fallbacks,
     ramp,
+    run_script,
     use,
 )
 from torch.utils.checkpoint import checkpoint
@@ -183,6 +184,22 @@ def test_our_own_vector_functions_are_within_three_units_in_the_last_place(has_o
         assert ((ours - exact).abs() / unit)[finite].max() < 3, name
         assert_same(ours[~finite], rounded[~finite])
     assert count("UncachedCompile") == 1
+
+
+def test_vector_functions_survive_unsafe_math():
+    """In a process of its own: such a library turns off subnormals as it loads."""
+    run_script(
+        """
+        import torch, torch_lazy
+
+        torch_lazy.config.backend, torch_lazy.config.compile = "inductor", "blocking"
+        x = torch.linspace(0.1, 3, 64)
+        on_cpu, on_device = ([y.erf(), y.exp(), y.log(), y.tanh()] for y in (x, x.to("lazy")))
+        torch.testing.assert_close(torch.stack(on_device).cpu(), torch.stack(on_cpu))
+        assert torch_lazy.metrics.counter_value("ExecuteCompiled") == 1
+        """,
+        TORCHINDUCTOR_CPP_ENABLE_UNSAFE_MATH_OPT_FLAG="1",
+    )
 
 
 def test_a_long_formula_is_right_in_its_tails_and_reductions():

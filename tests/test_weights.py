@@ -13,7 +13,8 @@ import torch_lazy
 from torch_lazy.backends import steady
 from torch_lazy.backends.inductor import weights
 
-SHAPE = (4, 3, 3, 3)
+SHAPE = (64, 16, 1, 2)
+"""It fills oneDNN's blocks, so it packs without padding."""
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +34,7 @@ def negate(x):
 
 
 def convolved(weight):
-    return F.conv2d(ramp(1, 3, 4, 4).to(weight.device), weight).cpu()
+    return F.conv2d(ramp(1, 16, 2, 2).div(16).to(weight.device), weight).cpu()
 
 
 def interpreted(weight):
@@ -109,7 +110,9 @@ def test_a_write_by_a_collective_is_seen(ranks):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_each_form_gives_eagers_results(dtype):
+def test_each_form_gives_eagers_results(dtype, monkeypatch):
+    monkeypatch.setattr(steady, "MAX_GROWTH", 1000)
+
     def program(device):
         shapes = (8, 2, 3, 2), (8, 4, 1, 1), (8,), (6, 5), (5, 7)
         grouped, pointwise, bias, wide, tall = (ramp(*each).to(device) for each in shapes)
@@ -125,7 +128,7 @@ def test_each_form_gives_eagers_results(dtype):
                 ]
             torch_lazy.mark_step()
         if device is LAZY:
-            kept = sum(bool(each.by_key) for each in steady._known.values())
+            kept = sum(bool(each.nbytes) for each in steady._known.values())
             assert kept == (4 if dtype is torch.bfloat16 else 2)
         return results
 
@@ -135,7 +138,7 @@ def test_each_form_gives_eagers_results(dtype):
 def test_nothing_is_kept_for_weights_in_training():
     weight = ramp(*SHAPE).to(LAZY).requires_grad_()
     for _ in range(4):
-        F.conv2d(ramp(1, 3, 4, 4).to(LAZY), weight).square().sum().backward()
+        F.conv2d(ramp(1, 16, 4, 4).to(LAZY), weight).square().sum().backward()
         torch_lazy.mark_step()
     assert not steady._known
 
@@ -154,6 +157,14 @@ def test_forms_are_bounded_and_go_with_their_weight_or_with_the_cache(monkeypatc
     assert steady.bytes_kept() == second.nbytes
     torch.lazy.empty_cache()
     assert not steady.bytes_kept()
+
+
+def test_a_form_that_is_mostly_padding_is_not_kept():
+    weight = ramp(1, 16, 1, 2).to(LAZY)
+    for _ in range(3):
+        assert_same(convolved(weight), convolved(weight.cpu()))
+    (forms,) = steady._known.values()
+    assert forms.by_key and not steady.bytes_kept()
 
 
 def test_only_a_buffers_data_has_forms_and_they_do_not_keep_it_alive():

@@ -38,6 +38,11 @@ def onednn_convolution(x: torch.Tensor, packed: Any, bias: Any, *options: Any) -
     return convolve(x, packed, bias, padding, stride, *rest, "none", [], "")
 
 
+def bytes_of(tensor: torch.Tensor) -> int:
+    """With the padding that fills oneDNN's blocks."""
+    return torch.ops.mkldnn._nbytes(tensor) if tensor.is_mkldnn else tensor.nbytes
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """One call, and on a GPU one launch if the dtypes are all the same."""
     if targets:

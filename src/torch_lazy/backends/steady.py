@@ -1,7 +1,8 @@
 """Forms derived from a tensor, such as a packed filter, kept for as long as nothing writes it.
 
-The runtime sees every write to a buffer's data, and calls `forget` first. Any other tensor may
-change unseen, so nothing is kept for it. The tape's lock guards all of this.
+A buffer's data is written by the interpreter, a compiled run, a fallback or a collective, and each
+calls `forget` first. Any other tensor may change unseen, so nothing is kept for it. The tape's lock
+guards all of this.
 """
 
 import weakref
@@ -10,7 +11,11 @@ from typing import Any
 
 import torch
 
+from torch_lazy._torch.kernel_support import bytes_of
+
 MAX_BYTES = 1 << 30
+MAX_GROWTH = 2
+"""Padding can make a filter with few channels 64 times as large."""
 
 _inputs: Sequence[Any] = ()
 _runs = 0
@@ -21,7 +26,8 @@ class _Forms:
         identity, known = id(tensor), _known
         self.watch = weakref.ref(tensor, lambda _: known.pop(identity, None))
         self.first_run = _runs
-        self.by_key: dict[Hashable, torch.Tensor] = {}
+        self.by_key: dict[Hashable, torch.Tensor | None] = {}
+        """None for one that proved too large."""
         self.nbytes = 0
 
 
@@ -51,8 +57,10 @@ def form_of(
     if key not in forms.by_key and bytes_kept() + tensor.nbytes <= MAX_BYTES:
         if (form := make()) is tensor:  # Keeping that would keep it alive.
             return form
-        forms.by_key[key] = form
-        forms.nbytes += form.numel() * form.element_size()
+        forms.by_key[key] = None
+        if bytes_of(form) <= min(MAX_GROWTH * tensor.nbytes, MAX_BYTES - bytes_kept()):
+            forms.by_key[key] = form
+            forms.nbytes += bytes_of(form)
     return forms.by_key.get(key)
 
 

@@ -80,7 +80,8 @@ INLINE Floats erf(Floats x) {
   // Further out it is 1 - 2^tail.
   Floats tail = polynomial(size, -0.002465447f, -1.6169748f, -0.9375968f, -0.13229945f,
                            0.022762872f, -0.0018430512f);
-  Floats rounded = tail + Floats(ROUNDER), r = tail - (rounded - Floats(ROUNDER));
+  // Not by adding and subtracting ROUNDER, which -funsafe-math-optimizations would cancel.
+  Floats n = tail.round(), r = tail - n, rounded = n + Floats(ROUNDER);
   Floats rest = polynomial(r, 1.f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269406f);
   Floats far = Floats(1.f) - from_bits(bits(rest) + (bits(rounded) << Ints(MANTISSA_BITS)));
   return with_sign_of(x, Floats::blendv(fmadd(slope, size, size), far, size > Floats(0.875f)));

@@ -101,6 +101,7 @@ def _keeps_nothing(call: ast.Call) -> bool:
     name = function.removeprefix("torch.ops.")
     if not name.startswith(("aten.", "torch_lazy.")):
         return function.startswith(_KEEPS_NOTHING)
+    # `as_strided` and the scatters read the whole storage; `unsafe` views do not declare an alias.
     if name.count(".") != 2 or "as_strided" in name or "unsafe" in name or "scatter" in name:
         return False
     returns = schema_of(op_named(name.replace(".", "::", 1))).returns

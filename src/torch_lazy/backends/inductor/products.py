@@ -46,7 +46,7 @@ def _by_onednn(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -
 
 
 def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-    if 1 not in a.stride() or out.stride(1) != 1:
+    if 1 not in a.stride() or out.stride(1) != 1:  # `_may_choose` has looked at `b`.
         return _by_aten(bias, a, b, out)
     sizes = torch.get_num_threads(), *a.shape, b.shape[1]
     factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()

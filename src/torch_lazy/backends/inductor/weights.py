@@ -37,7 +37,7 @@ def _convolve(x: Any, weight: Any, bias: Any, *options: Any) -> torch.Tensor:
     def packed() -> torch.Tensor:
         return onednn_filter(laid_out(), x.shape, *options)
 
-    # A packed filter rounds differently, so the same call would give two results.
+    # A packed filter rounds differently from the first call, which determinism forbids.
     packs = x.dtype is torch.float32 and not torch.are_deterministic_algorithms_enabled()
     packs = packs and has_onednn()
     form = steady.form_of(weight, (x.dtype, packs, repr(options)), packed if packs else laid_out)
@@ -71,6 +71,7 @@ class _Weight(NamedTuple):
 
 
 def with_weights_prepared(graph: Graph) -> Graph:
+    """A weight is left alone if another op needs its cast or its channels-last copy anyway."""
     written = {graph.inputs[donor] for donor in graph.donations.values()}
     weights = {x: _Weight(x, False) for x in graph.inputs if x not in written}
     users: dict[Node, _Weight] = {}
