@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
 from torch_lazy.backends import spares
-from torch_lazy.backends.inductor import products, sweeps
+from torch_lazy.backends.inductor import linking, products, sweeps
 
 
 def test_a_write_in_place_never_spoils_a_read():
@@ -186,19 +186,24 @@ def test_our_own_vector_functions_are_within_three_units_in_the_last_place(has_o
     assert count("UncachedCompile") == 1
 
 
-def test_vector_functions_survive_unsafe_math():
-    """In a process of its own: such a library turns off subnormals as it loads."""
+@pytest.mark.parametrize("unsafe_math", "01")
+def test_vector_functions_are_right_with_avx2(unsafe_math):
+    """In a process of its own: a library with unsafe math turns off subnormals as it loads."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("the processor has no AVX2")
     run_script(
         """
         import torch, torch_lazy
 
         torch_lazy.config.backend, torch_lazy.config.compile = "inductor", "blocking"
-        x = torch.linspace(0.1, 3, 64)
-        on_cpu, on_device = ([y.erf(), y.exp(), y.log(), y.tanh()] for y in (x, x.to("lazy")))
-        torch.testing.assert_close(torch.stack(on_device).cpu(), torch.stack(on_cpu))
+        x = torch.cat([torch.linspace(-90, 90, 9001) / 1.1, torch.tensor([0, 1e-30, torch.inf])])
+        on_cpu, ours = ([y.erf(), y.exp(), y.log(), y.tanh()] for y in (x, x.to("lazy")))
+        ours = [each.cpu() for each in ours]
+        torch.testing.assert_close(ours, on_cpu, rtol=1e-6, atol=0, equal_nan=True)
         assert torch_lazy.metrics.counter_value("ExecuteCompiled") == 1
         """,
-        TORCHINDUCTOR_CPP_ENABLE_UNSAFE_MATH_OPT_FLAG="1",
+        ATEN_CPU_CAPABILITY="avx2",
+        TORCHINDUCTOR_CPP_ENABLE_UNSAFE_MATH_OPT_FLAG=unsafe_math,
     )
 
 
@@ -214,6 +219,27 @@ def test_a_long_formula_is_right_in_its_tails_and_reductions():
         return results
 
     assert_matches_eager(program)
+
+
+def test_reductions_of_values_that_one_loop_makes_join_it_unless_one_needs_another(monkeypatch):
+    use("inductor")
+    sources, one_file = [], linking._one_file
+    monkeypatch.setattr(linking, "_one_file", lambda x: sources.append(str(x)) or one_file(x))
+
+    def side_by_side(device):
+        first = ramp(4096).to(device).exp().erf()
+        second = first.log() - 1
+        return first, second, first.mean(), second.mean(), second.amax()
+
+    def in_turn(device):
+        first = ramp(3, 1029).to(device).exp()
+        second = first.log()
+        totals = first.sum(), first.sum(1, keepdim=True)
+        return first, second, totals, [(second / each).amax(1) for each in totals], second.amin(1)
+
+    assert_matches_eager(side_by_side)
+    assert sources[0].count("for(int64_t x0=") == 1
+    assert_matches_eager(in_turn)
 
 
 def test_checkpointing_keeps_its_saving():

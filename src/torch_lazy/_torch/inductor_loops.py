@@ -21,6 +21,7 @@ _WHERE = torch.ops.aten.where.self
 _lower_where = lowerings[_WHERE]
 _mark_reuse_as_usual = ir.StorageBox.mark_reuse
 _can_fuse_as_usual = InductorChoices.can_fuse
+_can_follow_as_usual = cpp.CppScheduling.can_fuse_vertical
 _select_as_usual = cpp.TilingSelect.select_tiling
 _has_many_arguments = cpp.CppScheduling.ready_to_flush
 
@@ -31,6 +32,7 @@ def loops_for_whole_steps() -> Iterator[None]:
         mock.patch.dict(lowerings, {_WHERE: _where}),
         mock.patch.object(ir.StorageBox, "mark_reuse", _mark_reuse),
         mock.patch.object(InductorChoices, "can_fuse", staticmethod(_can_fuse)),
+        mock.patch.object(cpp.CppScheduling, "can_fuse_vertical", _can_follow),
         mock.patch.object(cpp.TilingSelect, "select_tiling", _select_tiling),
         mock.patch.object(cpp.CppScheduling, "ready_to_flush", _ends_function),
     ):
@@ -52,6 +54,17 @@ def _stores_early(scheduler: Any, *pair: Any) -> bool:
     start, end = first.min_order, second.max_order
     products = sum(start < each.min_order < end for each in scheduler.nodes if each.is_extern())
     return products >= _MANY_PRODUCTS
+
+
+def _can_follow(scheduling: Any, first: Any, second: Any) -> bool:
+    """A loop that makes values and reduces one can reduce another, which Inductor would reread."""
+    if _can_follow_as_usual(scheduling, first, second):
+        return True
+    if first.is_template() or not (second.is_reduction() and first.group == second.group):
+        return False
+    totals = {each.get_name() for each in first.get_nodes() if each.is_reduction()}
+    is_plain = scheduling._can_fuse_horizontal_impl(first, second)
+    return is_plain and totals.isdisjoint(second.ancestors)
 
 
 def _writes_much(loops: list[Any]) -> bool:
