@@ -1,6 +1,7 @@
 """No step waits for a compiler, whatever becomes of the compile."""
 
 import functools
+import itertools
 import os
 import pickle
 import signal
@@ -10,6 +11,7 @@ import textwrap
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from portable_backend import Portable
 import torch_lazy
 from torch_lazy import config, explain, wait_compiles
 from torch_lazy._torch.pickling import dumps
-from torch_lazy.runtime import background, cutting, policy, race
+from torch_lazy.runtime import background, crowding, cutting, policy, race
 from torch_lazy.runtime.race import Race
 
 TESTS = str(Path(__file__).parent)
@@ -114,6 +116,33 @@ def test_steps_go_on_while_a_compile_does_and_then_run_its_result(monkeypatch):
     background.wait()
     steps(2)
     assert (count("ExecuteCompiled"), count("BackendCompile")) == (2, 1)
+
+
+@pytest.mark.parametrize(("share", "while_compiling"), [(0.5, 2), (1.0, 3)])
+def test_a_crowded_interpreter_leaves_the_compiler_a_core(share, while_compiling, monkeypatch):
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__)
+    clock.thread_time = itertools.count(step=share).__next__
+    monkeypatch.setattr(crowding, "time", clock)
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", -1)
+    seen, interpret, before = [], cutting.interpret, torch.get_num_threads()
+    monkeypatch.setattr(
+        cutting, "interpret", lambda *args: seen.append(torch.get_num_threads()) or interpret(*args)
+    )
+    Gated.gate.clear()
+    install(Gated)
+    torch.set_num_threads(3)
+    try:
+        steps(2)
+        until(background.is_compiling)
+        steps(3)
+        assert (seen[-1], torch.get_num_threads()) == (while_compiling, 3)
+        Gated.gate.set()
+        background.wait()
+        steps(1, torch.sin)
+        assert seen[-1] == 3
+    finally:
+        Gated.gate.set()
+        torch.set_num_threads(before)
 
 
 def test_a_graph_that_has_cost_little_waits_for_wait_compiles():

@@ -9,6 +9,8 @@ import threading
 import time
 from typing import Protocol
 
+import torch
+
 from torch_lazy import worker
 from torch_lazy.config import config
 
@@ -36,6 +38,8 @@ class _Queue:
     def __init__(self) -> None:
         self.waiting: list[Job] = []
         self.running: Job | None = None
+        self.threads = 1
+        """PyTorch's count, as it was when the latest job came."""
         self.changed = threading.Condition()
         self.worker = worker.Worker()
         self.dispatcher: threading.Thread | None = None
@@ -66,6 +70,9 @@ class _Queue:
 
         def run() -> None:
             worker.local.worker = own
+            # A new thread takes the count of the moment, which `crowding` may have lowered.
+            if torch.get_num_threads() != self.threads:
+                torch.set_num_threads(self.threads)
             try:
                 job.run()
                 outcome.append(None)
@@ -90,6 +97,7 @@ ended: collections.deque[tuple[Job, BaseException | None]] = collections.deque()
 
 def submit(job: Job) -> None:
     with _queue.changed:
+        _queue.threads = torch.get_num_threads()
         _queue.waiting.append(job)
         _queue.changed.notify_all()
         if _queue.dispatcher is None:
@@ -97,6 +105,10 @@ def submit(job: Job) -> None:
                 target=_queue.dispatch, name="compile queue", daemon=True
             )
             _queue.dispatcher.start()
+
+
+def is_compiling() -> bool:
+    return _queue.running is not None
 
 
 def is_idle() -> bool:

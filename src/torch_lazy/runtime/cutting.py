@@ -19,7 +19,7 @@ from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import flights, jobs, journal, policy
+from torch_lazy.runtime import crowding, flights, jobs, journal, policy
 from torch_lazy.runtime.cache import Entry, GraphCache
 from torch_lazy.runtime.compiled import Compiled, InputsLost
 from torch_lazy.runtime.healing import drop_poisoned_state
@@ -131,6 +131,7 @@ def _interpret(entry: Entry, tape: Tape) -> Failure | None:
     with (
         journal.span("interpreted", entry.number),
         HeldInterrupt() as interrupt,
+        crowding.sharing_cores(),
         bare_kernels(),
         no_overrides(),
     ):

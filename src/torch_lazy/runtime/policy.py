@@ -13,7 +13,7 @@ from torch_lazy import metrics
 from torch_lazy.backends.base import Backend, BackendUnavailable, serializes
 from torch_lazy.backends.registry import factory_named
 from torch_lazy.config import config
-from torch_lazy.runtime import background, compiling, jobs, journal
+from torch_lazy.runtime import background, compiling, crowding, jobs, journal
 from torch_lazy.runtime.cache import Entry
 from torch_lazy.runtime.compiled import Compiled
 from torch_lazy.runtime.compiling import Compiler
@@ -73,7 +73,8 @@ def compiled_form(
 
 def after_run(entry: Entry, seconds: float, backend: Backend, executor: GraphExecutor) -> None:
     """Count what the run has cost, and queue a compile once that justifies one."""
-    if (race := entry.race) is not None:
+    # A crowded race is unfair: only the interpreter can do with a thread fewer.
+    if (race := entry.race) is not None and not crowding.is_crowded():
         race.enter(seconds, entry.work)
         if race.is_lost:
             ratio = f"{race.compiled / race.interpreted:.1f} times the interpreter's time"
