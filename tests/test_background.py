@@ -240,7 +240,10 @@ def test_a_compile_on_a_thread_runs_out_of_time_too(monkeypatch):
     assert count("ExecuteCompiled") == 0
 
 
-def test_a_slower_executable_is_dropped(monkeypatch):
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_a_slower_executable_is_dropped_unless_a_compile_crowds_it(is_crowded, monkeypatch):
+    monkeypatch.setattr(crowding, "is_crowded", lambda: is_crowded)
+
     class Slow(torch_lazy.Backend):
         def compile(self, graph):
             module = graph.to_fx()
@@ -252,8 +255,9 @@ def test_a_slower_executable_is_dropped(monkeypatch):
     wait_compiles()
     steps(20)
     wait_compiles()
-    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, 2 * race.HEATS)
-    assert "its executable was slower" in str(explain())
+    runs = 20 if is_crowded else 2 * race.HEATS
+    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, runs)
+    assert ("its executable was slower" in str(explain())) is not is_crowded
 
 
 def test_an_executable_that_only_met_a_busy_machine_is_kept(monkeypatch):
