@@ -16,9 +16,11 @@ from helpers import (
     run_script,
     use,
 )
+from sweep_writes import program_for
 from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
+from torch_lazy._torch import inductor_writes
 from torch_lazy.backends import spares
 from torch_lazy.backends.inductor import linking, products, sweeps
 
@@ -240,6 +242,14 @@ def test_reductions_of_values_that_one_loop_makes_join_it_unless_one_needs_anoth
     assert_matches_eager(side_by_side)
     assert sources[0].count("for(int64_t x0=") == 1
     assert_matches_eager(in_turn)
+
+
+def test_a_scatter_ends_before_its_target_is_read(monkeypatch):
+    """This program's two indexed writes and a sum of their targets fit one loop."""
+    use("inductor")
+    monkeypatch.setattr(inductor_writes, "LARGE_TENSOR", 1)
+    monkeypatch.setattr(sweeps, "MIN_ELEMENTS", 1)
+    assert_matches_eager(program_for(48), atol=1e-4, rtol=1e-4)
 
 
 def test_checkpointing_keeps_its_saving():

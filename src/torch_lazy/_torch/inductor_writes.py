@@ -20,6 +20,7 @@ LARGE_TENSOR = 1 << 14
 _lower_copy = lowering.lowerings[aten.copy_.default]
 _lower_put = lowering.index_put_impl_
 _may_fuse_write = Scheduler.fusable_weak_dep
+_may_fuse = Scheduler.can_fuse
 
 
 @contextlib.contextmanager
@@ -36,6 +37,7 @@ def careful_writes() -> Iterator[None]:
         mock.patch.dict(lowering.lowerings, {aten.copy_.default: _copy}),
         mock.patch.object(lowering, "index_put_impl_", _put),
         mock.patch.object(Scheduler, "fusable_weak_dep", _reads_only_what_it_replaces),
+        mock.patch.object(Scheduler, "can_fuse", _keeps_scatters_apart),
     ):
         yield
 
@@ -85,3 +87,15 @@ def _reads_only_what_it_replaces(scheduler: Any, dependency: Any, reader: Any, w
         for read in reader.read_writes.reads
         if isinstance(read, MemoryDep) and real_name.get(read.name) == real_name[write.name]
     )
+
+
+def _keeps_scatters_apart(scheduler: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> bool:
+    """A loop that reads a tensor may not join one that writes to it at computed indices."""
+    real_name = scheduler.mutation_real_name
+    for writer, reader in ((a, b), (b, a)):
+        writes = (x for x in writer.read_writes.writes if isinstance(x, MemoryDep))
+        targets = {real_name.get(x.name, x.name) for x in writes if x.is_indirect()}
+        reads = (x for each in reader.get_nodes() for x in each.read_writes.reads)
+        if targets and any(real_name.get(x.name, x.name) in targets for x in reads):
+            return False
+    return bool(_may_fuse(scheduler, a, b, *args, **kwargs))
