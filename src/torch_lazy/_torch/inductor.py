@@ -22,6 +22,7 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from torch_lazy._torch.inductor_arithmetic import eager_arithmetic
 from torch_lazy._torch.inductor_loops import loops_for_whole_steps
 from torch_lazy._torch.inductor_writes import careful_writes
 
@@ -78,6 +79,7 @@ def generate(
             compile_lock,
             mock.patch.object(GraphLowering, "save_output_code", stop),
             careful_writes(),
+            eager_arithmetic(),
             loops_for_whole_steps(),
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),

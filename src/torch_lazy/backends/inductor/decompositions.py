@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import Op, aten
+from torch_lazy.backends.inductor.arithmetic import exact
 
 _MEAN = 1
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -26,4 +27,4 @@ def improved(table: dict[Op, Callable[..., Any]]) -> dict[Op, Callable[..., Any]
         columns = torch.arange(x.shape[1], dtype=x.dtype, device=x.device)
         return torch.where(columns == target.to(x.dtype)[:, None], slope[:, None], 0)
 
-    return table | {op: nll_loss_backward}
+    return exact(table) | {op: nll_loss_backward}
