@@ -24,6 +24,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from torch_lazy._torch.inductor_arithmetic import eager_arithmetic
 from torch_lazy._torch.inductor_loops import loops_for_whole_steps
+from torch_lazy._torch.inductor_rewrites import only_sound_rewrites
 from torch_lazy._torch.inductor_writes import careful_writes
 
 
@@ -78,6 +79,7 @@ def generate(
         with (
             compile_lock,
             mock.patch.object(GraphLowering, "save_output_code", stop),
+            only_sound_rewrites(),
             careful_writes(),
             eager_arithmetic(),
             loops_for_whole_steps(),
