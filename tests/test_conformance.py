@@ -38,6 +38,7 @@ def saved(path):
         "--backend helpers:CheckingBackend --suites ops --slice 30 --cases 8 --seed 1",
         "--backend interpreter --meta-shapes --suites ops --slice 30 --cases 8 --seed 2",
         "--backend inductor --only index_select linalg.cholesky_ex --samples 1 --cases 6",
+        "--backend inductor --once --suites ops --slice 12 --cases 2",
     ],
 )
 def test_slice_matches_eager(kit, options):
@@ -100,6 +101,33 @@ def test_a_run_resumes(kit, tmp_path):
     assert file.read_text() == before
 
 
+def test_shared_graphs_blame_the_subject_at_fault(kit, tmp_path):
+    file = tmp_path / "results.jsonl"
+    options = "--once", "--dtypes", "float64", "--results", file, "--only"
+    status, _ = kit(*FAULTY, *options, "asin", "cos", "exp", "sin", "tanh")
+    assert status == 1
+    kit(*FAULTY, *options, "floor", "neg")
+    failures = {name: " ".join(result["failures"]) for name, result in saved(file).items()}
+    assert "no float64 here" in failures["asin"]
+    assert re.search(r"result.output: .* not close", failures["exp"])
+    assert "result.grad[0]" in failures["tanh"]
+    assert failures["floor"] == "crashed: Killed"
+    assert failures["cos"] == failures["sin"] == failures["neg"] == ""
+
+
+def test_every_sample_runs_once_and_a_subject_resumes_part_way(kit, tmp_path):
+    file, tenth = tmp_path / "results.jsonl", tmp_path / "tenth.jsonl"
+    options = "--backend", "interpreter", "--once", "--only", "diff", "--results"
+    kit(*options, file)
+    lines = file.read_text().splitlines(keepends=True)
+    assert [json.loads(line)["cases"] for line in lines[1:]] == [24, 48, 64]
+    file.write_text("".join(lines[:2]))
+    assert kit(*options, file)[0] == 0
+    assert file.read_text() == "".join(lines)
+    kit(*options, tenth, "--share", 0.1)
+    assert saved(tenth)["diff"]["cases"] == 7
+
+
 def test_an_exception_excuses_a_failure_until_it_is_stale(kit, tmp_path):
     listed = tmp_path / "exceptions.toml"
     listed.write_text(
@@ -123,6 +151,7 @@ def test_an_exception_excuses_a_failure_until_it_is_stale(kit, tmp_path):
         ("--backend no_such_module:Backend", "No module named 'no_such_module'"),
         ("--backend interpreter --only sine", "is named 'sine'"),
         ("--samples 0", "not a positive integer"),
+        ("--share 10", "not a number above 0 and at most 1"),
         ("--backend interpreter --exceptions no_such_file.toml", "no_such_file.toml"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Running one subject's cases on both devices.
+"""Running cases on both devices.
 
 Compiling costs far more than a case does, so many cases are recorded and then cut once. Only when
 that cut fails are they run again, in halves, to find the one at fault.
@@ -6,7 +6,8 @@ that cut fails are they run again, in halves, to find the one at fault.
 
 import contextlib
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 
@@ -20,6 +21,9 @@ from torch_lazy.testing.results import Result
 CASES_PER_GRAPH = 48
 
 _LAZY = torch.device("lazy")
+
+_Piece: TypeAlias = tuple[Result, list[tuple[Case, Any]]]
+"""Some of a subject's cases, each with eager's results."""
 
 
 def check(result: Result, cases: list[Case], *, until_failure: bool = False) -> None:
@@ -40,6 +44,43 @@ def check(result: Result, cases: list[Case], *, until_failure: bool = False) -> 
             result.cases += 1
             if (found := _error_difference(case, expected)) is not None:
                 result.failures.append(f"{case.label}: {found}")
+
+
+def check_together(pieces: Sequence[tuple[Result, list[Case]]]) -> None:
+    """Run several subjects' cases in one graph, which cannot tell whose a fallback is."""
+    sound: list[_Piece] = []
+    for result, cases in pieces:
+        result.cases += len(cases)
+        pairs = []
+        for case in cases:
+            try:
+                pairs.append((case, case.run_in_eager()))
+            except Exception as error:
+                if (found := _error_difference(case, error)) is not None:
+                    result.failures.append(f"{case.label}: {found}")
+        sound += [(result, pairs)] if pairs else []
+    _check_shared(sound)
+
+
+def _check_shared(pieces: list[_Piece]) -> None:
+    if len(pieces) < 2:
+        for result, pairs in pieces:
+            result.failures += _failures(pairs)
+        return
+    found = _differences([pair for _, pairs in pieces for pair in pairs])
+    if not isinstance(found, str):
+        owned = ((result, case) for result, pairs in pieces for case, _ in pairs)
+        for (result, case), text in zip(owned, found, strict=True):
+            if text is not None:
+                result.failures.append(f"{case.label}: {text}")
+        return
+    before = sum(len(result.failures) for result, _ in pieces)
+    _check_shared(pieces[: len(pieces) // 2])
+    _check_shared(pieces[len(pieces) // 2 :])
+    if sum(len(result.failures) for result, _ in pieces) == before:
+        names = " ".join(dict.fromkeys(result.name for result, _ in pieces))
+        for result, _ in pieces:
+            result.failures.append(f"in one graph of {names}: raised {found}")
 
 
 def _check_sound(result: Result, pairs: list[tuple[Case, Any]]) -> None:
@@ -64,7 +105,8 @@ def _fallbacks() -> list[str]:
     return [name for name in metrics.counter_names() if name.startswith("aten::")]
 
 
-def _failures(pairs: list[tuple[Case, Any]]) -> list[str]:
+def _differences(pairs: list[tuple[Case, Any]]) -> list[str | None] | str:
+    """How each case differs when they run as one graph, or else what that raised."""
     interpreted = metrics.counter_value("ExecuteInterpreted")
     try:
         actual = [case.run(_LAZY) for case, _ in pairs]
@@ -73,19 +115,25 @@ def _failures(pairs: list[tuple[Case, Any]]) -> list[str]:
             metrics.counter_value("ExecuteInterpreted") != interpreted
         ):
             raise RuntimeError("the graph was interpreted instead of being run by the backend")
-        found = [
-            (case, difference(case, got, wanted))
-            for got, (case, wanted) in zip(actual, pairs, strict=True)
+        return [
+            difference(case, got, wanted) for got, (case, wanted) in zip(actual, pairs, strict=True)
         ]
-        return [f"{case.label}: {text}" for case, text in found if text is not None]
     except Exception as error:
         raised = _described(error)
     actual = []
     _discard_pending()
+    return raised
+
+
+def _failures(pairs: list[tuple[Case, Any]]) -> list[str]:
+    found = _differences(pairs)
+    if not isinstance(found, str):
+        labelled = zip((case.label for case, _ in pairs), found, strict=True)
+        return [f"{label}: {text}" for label, text in labelled if text is not None]
     if len(pairs) == 1:
-        return [f"{pairs[0][0].label}: raised {raised}"]
+        return [f"{pairs[0][0].label}: raised {found}"]
     half = len(pairs) // 2
-    together = [f"{len(pairs)} cases in one graph, from {pairs[0][0].label}: raised {raised}"]
+    together = [f"{len(pairs)} cases in one graph, from {pairs[0][0].label}: raised {found}"]
     return _failures(pairs[:half]) or _failures(pairs[half:]) or together
 
 

@@ -16,7 +16,8 @@ import torch
 from torch_lazy.backends import topology
 from torch_lazy.backends.registry import register_backend
 from torch_lazy.config import config
-from torch_lazy.testing.check import check
+from torch_lazy.testing.check import check, check_together
+from torch_lazy.testing.packing import Pack
 from torch_lazy.testing.results import Result
 from torch_lazy.testing.selection import Selection, some
 from torch_lazy.trace import shapes
@@ -51,6 +52,22 @@ class Job:
         subject = self.subjects[index]
         return _check_subject(subject, self.selection, subject.name in self.exceptions)
 
+    def count_cases(self, index: int) -> int:
+        self._configure()
+        with warnings.catch_warnings(action="ignore"):
+            return len(self.subjects[index].cases(self.selection))
+
+    def check_pack(self, pack: Pack) -> list[Result]:
+        self._configure()
+        work = []
+        with warnings.catch_warnings(action="ignore"):
+            for index, start, stop in pack:
+                subject = self.subjects[index]
+                cases = subject.cases(self.selection)[start:stop]
+                work.append((Result(subject.suite, subject.name), cases))
+            check_together(work)
+        return [result for result, _ in work]
+
     def _configure(self) -> None:
         """Only workers call this: a backend may start threads, which a fork would lose."""
         options = self.options
@@ -58,6 +75,7 @@ class Job:
             register_backend(options.backend, pkgutil.resolve_name(options.backend))
         config.backend = options.backend
         config.compile = "blocking"
+        config.check = "off"  # Or the interpreter's values would stand in for the backend's.
         # An executable stored by an earlier run would hide what the backend does now.
         config.cache_dir = self.cache_dir
         if options.meta_shapes:

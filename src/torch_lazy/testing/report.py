@@ -31,12 +31,18 @@ def exceptions_for(tables: Iterable[str], files: Iterable[Path]) -> dict[str, st
     return reasons
 
 
-def summarise(results: Sequence[Result], exceptions: dict[str, str]) -> bool:
-    """Print the figures and every difference. Gives whether the run passed."""
+def summarise(
+    results: Sequence[Result], exceptions: dict[str, str], *, values_only: bool = False
+) -> bool:
+    """Print the figures and every difference. Gives whether the run passed.
+
+    A run that is `values_only` counted no fallbacks, and left out cases that may need an exception.
+    """
     ran = [each for each in results if each.cases or each.failures]
     known = [each for each in ran if each.failures and each.name in exceptions]
     failed = [each for each in ran if each.failures and each.name not in exceptions]
     stale = [each for each in ran if not each.failures and each.name in exceptions]
+    stale = [] if values_only else stale
     for each in known:
         print(f"known  {each.name}: {exceptions[each.name]}")
     for each in failed:
@@ -48,7 +54,8 @@ def summarise(results: Sequence[Result], exceptions: dict[str, str]) -> bool:
     for each in stale:
         print(f"STALE  {each.name} matches eager now; remove it from the exceptions")
 
-    print(f"\n{'':11}{'cases':>8}{'match eager':>20}{'no fallback':>20}{'in float32':>20}")
+    titles = ("match eager", "no fallback", "in float32")[: 1 if values_only else None]
+    print(f"\n{'':11}{'cases':>8}{''.join(f'{x:>20}' for x in titles)}")
     for suite in dict.fromkeys(each.suite for each in ran):
         own = [each for each in ran if each.suite == suite]
         # What raised or crashed may have had no chance to fall back, so it must match to count.
@@ -56,7 +63,7 @@ def summarise(results: Sequence[Result], exceptions: dict[str, str]) -> bool:
             _share([not x.failures for x in own]),
             _share([not x.failures and not x.fallbacks for x in own]),
             _share([not x.failures and not x.float32_fallbacks for x in own if x.float32_cases]),
-        )
+        )[: len(titles)]
         print(f"{suite:11}{sum(x.cases for x in own):8}{''.join(f'{x:>20}' for x in shares)}")
     print(f"\n{len(failed)} failed, {len(known)} known exceptions, {len(stale)} stale exceptions")
     return bool(ran) and not failed and not stale

@@ -16,6 +16,8 @@ class Result:
     failures: list[str] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
     float32_fallbacks: list[str] = field(default_factory=list)
+    pending: list[int] = field(default_factory=list)
+    """Where subjects share graphs: the first case of each piece that is still to be run."""
 
 
 class ResultsFile:

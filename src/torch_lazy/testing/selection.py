@@ -1,6 +1,7 @@
 """Which cases a run takes. Every choice follows from the seed and the subject's name."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -38,10 +39,15 @@ class Selection:
     cases: int | None = None
     """At most this many cases of a subject in all, and as many error samples."""
     seed: int = 0
+    once: bool = False
+    """Each sample in one dtype and one form, and no error samples."""
+    share: float = 1.0
+    """Of the cases that the other limits leave. It is rounded up, so that every subject runs."""
 
     def dtypes_among(self, supported: Iterable[torch.dtype]) -> list[torch.dtype]:
         wanted = [getattr(torch, name) for name in self.dtypes]
-        return [dtype for dtype in wanted if dtype in set(supported)]
+        found = [dtype for dtype in wanted if dtype in set(supported)]
+        return found[:1] if self.once else found
 
     def choose(self, name: str, groups: Iterable[list[Candidate]]) -> list[Case]:
         """Cases from groups of one dtype and form, spread over as many groups as the limits allow.
@@ -57,7 +63,8 @@ class Selection:
         shuffled[2:] = some(rng, shuffled[2:], None)
         depth = self.samples or max(map(len, shuffled), default=0)
         made = (group[i].make() for i in range(depth) for group in shuffled if i < len(group))
-        return list(itertools.islice(filter(None, made), self.cases))
+        cases = list(itertools.islice(filter(None, made), self.cases))
+        return cases[: math.ceil(len(cases) * self.share)]
 
 
 def some(rng: random.Random, items: Sequence[_Item], limit: int | None) -> list[_Item]:

@@ -35,7 +35,8 @@ class Subject:
     suite: str
     name: str
     info: Any
-    groups: Callable[[Any, torch.dtype], Iterator[Group]]
+    groups: Callable[[Any, torch.dtype, bool], Iterator[Group]]
+    """From the info, a dtype, and whether each sample is wanted only once."""
     errors: Callable[[Any], Iterator[Case]]
     dtypes: frozenset[torch.dtype]
 
@@ -43,7 +44,9 @@ class Subject:
         groups: list[Group] = []
         for dtype in selection.dtypes_among(self.dtypes):
             torch.default_generator.manual_seed(selection.seed)
-            groups += self.groups(self.info, dtype)
+            groups += self.groups(self.info, dtype, selection.once)
+        if selection.once:
+            return selection.choose(self.name, groups)
         torch.default_generator.manual_seed(selection.seed)
         # On a GPU, eager itself would meet some of them with an assert that ends the worker.
         errors = [] if hardware.on_gpu else list(map(Candidate.of, self.errors(self.info)))
@@ -82,7 +85,7 @@ def _strided(tree: Any) -> Any:
     return map_leaves(spread, tree)
 
 
-def _op_groups(op: Any, dtype: torch.dtype) -> Iterator[Group]:
+def _op_groups(op: Any, dtype: torch.dtype, once: bool) -> Iterator[Group]:
     has_values = op.name not in _UNINITIALISED
 
     def group(form: str, program: Any, samples: list[Any], prepare: Any = dict) -> Group:
@@ -95,12 +98,16 @@ def _op_groups(op: Any, dtype: torch.dtype) -> Iterator[Group]:
 
         return [Candidate(x.input, functools.partial(make, i, x)) for i, x in enumerate(samples)]
 
+    has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     # The methods round these functions inspect the stack, which costs more than the samples do.
     samples = list(op.sample_inputs_func(op, "cpu", dtype, False))
-    yield group("plain", _plain, samples)
-    if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"):
+    if not (once and has_gradient):
+        yield group("plain", _plain, samples)
+    if has_gradient:
         differentiable = op.sample_inputs_func(op, "cpu", dtype, True)
         yield group("gradient", _with_gradients, list(differentiable))
+    if once:
+        return
     if not op.name.startswith(_ADDRESS_STORAGE):
         yield group("non-contiguous", _plain, samples, _strided)
     if op.inplace_variant is not None:
@@ -176,8 +183,12 @@ def _add_out(op: Any, sample: Any, inputs: Any, empty: bool) -> bool:
     )
 
 
-def _module_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
-    for form, training in (("eval", False), ("training", True), ("non-contiguous", True)):
+def _module_groups(info: Any, dtype: torch.dtype, once: bool) -> Iterator[Group]:
+    forms = ["eval", "training", "non-contiguous"]
+    if once:
+        forms = ["eval", "training"] if info.train_and_eval_differ else ["training"]
+    for form in forms:
+        training = form != "eval"
         samples = info.module_inputs_func(
             info, device="cpu", dtype=dtype, requires_grad=training, training=training
         )
@@ -231,7 +242,7 @@ def _run_module(
     }
 
 
-def _optim_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
+def _optim_groups(info: Any, dtype: torch.dtype, once: bool) -> Iterator[Group]:
     if dtype.is_complex and not info.supports_complex:
         return
     forms: dict[str, dict[str, bool]] = {"default": {}}
@@ -240,7 +251,7 @@ def _optim_groups(info: Any, dtype: torch.dtype) -> Iterator[Group]:
     if "cpu" in info.supports_fused_on and not dtype.is_complex:
         forms["fused"] = {"fused": True}
     parameters = [torch.randn(shape, dtype=dtype).requires_grad_() for shape in ((4, 3), (2, 5))]
-    for form, flags in forms.items():
+    for form, flags in list(forms.items())[: 1 if once else None]:
         cases = [
             Case(
                 _label(dtype, form, i),

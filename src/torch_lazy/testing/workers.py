@@ -11,38 +11,40 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any
-
-from torch_lazy.testing.results import Result
+from typing import Any, TypeVar
 
 _SECONDS_TO_EXIT = 10
 
+Task = TypeVar("Task")
+Done = TypeVar("Done")
+"""Anything but None or a string."""
 
-def _serve(pipe: Connection, other_end: Connection, work: Callable[[int], Result]) -> None:
+
+def _serve(pipe: Connection, other_end: Connection, work: Callable[[Any], Any]) -> None:
     other_end.close()
     os.setpgrp()  # So that a compiler that it started can be stopped with it.
     faulthandler.enable(sys.__stderr__ or sys.stderr)
     gc.freeze()  # Or every full collection would walk the databases.
     with contextlib.suppress(EOFError, BrokenPipeError):
-        while (index := pipe.recv()) is not None:
-            pipe.send(work(index))
+        while (task := pipe.recv()) is not None:
+            pipe.send(work(task))
 
 
 class _Worker:
-    def __init__(self, work: Callable[[int], Result], start_method: str) -> None:
+    def __init__(self, work: Callable[[Any], Any], start_method: str) -> None:
         context: Any = multiprocessing.get_context(start_method)
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, self.pipe, work))
         self.process.start()
         theirs.close()
-        self.index = -1
+        self.task: Any = None
         self.deadline = 0.0
 
-    def start(self, index: int, timeout: float) -> None:
-        self.index, self.deadline = index, time.monotonic() + timeout
-        self.pipe.send(index)
+    def start(self, task: Any, timeout: float) -> None:
+        self.task, self.deadline = task, time.monotonic() + timeout
+        self.pipe.send(task)
 
-    def outcome(self, timeout: float) -> Result | str | None:
+    def outcome(self, timeout: float) -> Any:
         """Its result, or how it died, or None if it is still at work."""
         if not self.pipe.poll() and self.process.is_alive():
             return f"hung: no result in {timeout:g} s" if time.monotonic() > self.deadline else None
@@ -68,17 +70,17 @@ class _Worker:
 
 
 def run_all(
-    work: Callable[[int], Result],
-    indices: Sequence[int],
+    work: Callable[[Task], Done],
+    tasks: Sequence[Task],
     jobs: int,
     timeout: float,
     start_method: str,
-) -> Iterator[tuple[int, Result | str]]:
-    """Each index with `work(index)`, or with how its process died, as they finish.
+) -> Iterator[tuple[Task, Done | str]]:
+    """Each task with `work(task)`, or with how its process died, as they finish.
 
     A fork starts with PyTorch's databases loaded, which takes a spawned process seconds.
     """
-    waiting = collections.deque(indices)
+    waiting = collections.deque(tasks)
     busy: list[_Worker] = []
     try:
         while waiting or busy:
@@ -89,11 +91,11 @@ def run_all(
             for worker in list(busy):
                 if (outcome := worker.outcome(timeout)) is None:
                     continue
-                yield worker.index, outcome
-                if isinstance(outcome, Result) and waiting:
+                yield worker.task, outcome
+                if not isinstance(outcome, str) and waiting:
                     worker.start(waiting.popleft(), timeout)
                     continue
-                worker.retire() if isinstance(outcome, Result) else worker.kill()
+                worker.kill() if isinstance(outcome, str) else worker.retire()
                 busy.remove(worker)
     finally:
         for worker in busy:
