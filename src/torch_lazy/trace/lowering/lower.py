@@ -14,7 +14,7 @@ from torch_lazy.graph.ir import Graph
 from torch_lazy.graph.node import Value, values_in
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.layout import HOST, Layout
-from torch_lazy.trace.lowering import checks, corrections, scalars, windows
+from torch_lazy.trace.lowering import checks, corrections, restating, scalars, windows
 from torch_lazy.trace.lowering.numbers import Numbers, Scalar
 from torch_lazy.trace.lowering.windows import Contents
 from torch_lazy.trace.operator import Kind, Operator
@@ -148,6 +148,8 @@ class _Lowering:
         family = operator.family
         if "device" in named:
             named["device"] = HOST
+        if restate := restating.RULES.get(family):
+            restate(signature, named)
         if types is None and operator.returned:
             examples = [x.example if isinstance(x, Scalar) else x for x in named.values()]
             types = self.b.result_types(operator.op, *_node_arguments(operator, examples))
