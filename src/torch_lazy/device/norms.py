@@ -14,6 +14,18 @@ _on_contiguous_copy = composite_kernel(aten.group_norm.default)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+def _looks_channels_last(x: torch.Tensor) -> bool:
+    """As the kernels decide it. Unlike `is_contiguous`, they count the strides of unit sizes."""
+    if x.dim() not in _CHANNELS_LAST or x.stride(1) == 0:
+        return False
+    least = x.stride(1)
+    for dim in (1, *reversed(range(2, x.dim())), 0):
+        if x.shape[dim] == 0 or x.stride(dim) < least or (dim == 0 and least == x.stride(1)):
+            return False
+        least = x.stride(dim) * x.shape[dim]
+    return True
+
+
 @kernel_in(KERNELS, aten.group_norm.default)
 def _group_norm(
     x: torch.Tensor,
@@ -23,8 +35,7 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> torch.Tensor:
-    form = None if hardware.on_gpu else _CHANNELS_LAST.get(x.dim())
-    if form and not x.is_contiguous() and x.is_contiguous(memory_format=form):
+    if not hardware.on_gpu and _looks_channels_last(x):
         batch, channels, *space = x.shape
         affine = [each for each in (weight, bias) if each is not None]
         # The stock definition raises eager's errors for the rest.
@@ -33,6 +44,7 @@ def _group_norm(
             and channels % groups == 0
             and all(each.shape == (channels,) and each.is_contiguous() for each in affine)
         ):
+            x = x.contiguous(memory_format=_CHANNELS_LAST[x.dim()])
             sizes = batch, channels, math.prod(space), groups
             return torch.native_group_norm(x, weight, bias, *sizes, eps)[0]
     return _on_contiguous_copy(x, groups, weight, bias, eps, cudnn_enabled)

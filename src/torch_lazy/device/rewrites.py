@@ -7,6 +7,7 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.backends import hardware
 from torch_lazy.device.kernels import kernel_in, recorder_for
 from torch_lazy.runtime.fallback import run_now
 from torch_lazy.trace.layout import Layout
@@ -38,3 +39,14 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
         return bool(_equal_at_once(a, b))
     with bare_kernels(), no_overrides():
         return a.shape == b.shape and bool((a == b).all())
+
+
+_histogram = recorder_for(aten.histc.default)
+
+
+@kernel_in(KERNELS, aten.histc.default)
+def _histc(x: torch.Tensor, *options: Any) -> Any:
+    """Libraries give it integers on any device but the CPU, whose kernel alone refuses them."""
+    if hardware.on_gpu or x.is_floating_point() or x.is_complex() or x.dtype is torch.bool:
+        return _histogram(x, *options)
+    return _histogram(x.double(), *options).to(x.dtype)

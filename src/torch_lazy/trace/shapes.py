@@ -83,10 +83,18 @@ def _suits_meta_kernel(operator: Operator, layouts: Sequence[Layout]) -> bool:
 
 
 def _infer_by_meta(signature: Signature, numbers: Sequence[Any]) -> bool:
-    """False if an `out=` tensor would change: meta kernels seldom lay those out as eager does."""
+    """False if the real kernel must be asked.
+
+    A meta kernel may refuse what that takes, and seldom lays out an `out=` tensor as it does.
+    """
     _check_dtypes(signature, numbers)
+    try:
+        with fake_tensors():
+            call = _run(signature, numbers, Layout.empty)
+    except Exception:
+        return False
     with fake_tensors():
-        _note_results(signature, *_run(signature, numbers, Layout.empty))
+        _note_results(signature, *call)
     resized, signature.resized = signature.resized, {}
     return not resized
 
@@ -198,5 +206,9 @@ def _note_results(signature: Signature, arguments: list[Any], returned: Any) -> 
                 if [each.shape for each in before] != [each.shape for each in after]:
                     raise _Unrecordable
             elif (before.shape, before.stride) != (after.shape, after.stride()):
+                # Only `out=` can be resized beforehand. An op that reads the operand, as an
+                # observer does its state, would no longer find it empty.
+                if not operator.parameters[position].is_out:
+                    raise _Unrecordable
                 signature.resized[position] = Layout.of(after)
                 signature.only_updates_first = False

@@ -1,19 +1,24 @@
 """Nodes for which Inductor's answer is not eager's: reworded, or left for PyTorch to run."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_lazy._torch.dispatch import aten, schema_of
+from torch_lazy.backends import nearest
+from torch_lazy.backends.inductor.grouped import multiply_groups
 from torch_lazy.graph import Graph, Node, Value
+from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.fx import reads_back
-from torch_lazy.graph.node import map_values, new_ids
+from torch_lazy.graph.node import map_values
+from torch_lazy.graph.sizes import Size
 
 _Test = Callable[[Any], bool]
 
 _TESTS: dict[str, _Test] = {}
+_AVERAGES_GRADIENTS = (aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
 _SLICE_WRITES = (
     aten.select_backward.default,
     aten.select_scatter.default,
@@ -33,39 +38,62 @@ def gets_wrong(node: Node) -> bool:
 
 
 def reworded(graph: Graph) -> Graph:
-    """The same function, without the complex ops that Inductor mishandles."""
-    ids = new_ids(graph.inputs, graph.nodes)
-    nodes: list[Node] = []
+    """The same function, without the ops that Inductor mishandles."""
+    b = Builder.rewriting(graph)
     for node in graph.nodes:
         complex_operands = sum(value.dtype.is_complex for value in node.operands)
         if node.op is aten.add.Tensor and complex_operands == 2:
             # It would add real views, which fails for some strides. It leaves `sub` to eager.
             alpha = -node.kwargs.get("alpha", 1)
-            nodes.append(Node(aten.sub.Tensor, node.args, {"alpha": alpha}, node.results))
+            b.keep(Node(aten.sub.Tensor, node.args, {"alpha": alpha}, node.results))
         elif node.op in _SLICE_WRITES and complex_operands:
-            nodes += _on_real_views(node, ids)
+            _on_real_views(b, node)
+        elif node.op in _AVERAGES_GRADIENTS and _counts_overhang(*node.args[5:]):
+            _divide_by_windows(b, node)
+        elif node.op is aten._grouped_mm.default and graph.device.type == "cpu":
+            b.keep(Node(multiply_groups, (*node.args[:3], node.results.shape), {}, node.results))
         else:
-            nodes.append(node)
-    return dataclasses.replace(graph, nodes=tuple(nodes))
+            b.keep(node)
+    return dataclasses.replace(graph, nodes=tuple(b.nodes))
 
 
-def _on_real_views(node: Any, ids: Iterator[int]) -> list[Node]:
+def _counts_overhang(ceil_mode: bool, counts_padding: bool, divisor: int | None) -> bool:
+    return ceil_mode and counts_padding and divisor is None
+
+
+def _divide_by_windows(b: Builder, node: Any) -> None:
+    """It would divide by the whole kernel, where the last window ends beyond the padding."""
+    grad, x, kernel, stride, padding, *_ = node.args
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    options = {"dtype": torch.int64, "device": torch.device("cpu")}
+    share = b.cast(grad, wide)
+    for d in range(-len(kernel), 0):
+        room, count, step = x.shape[d] + 2 * padding[d], grad.shape[d], (stride or kernel)[d]
+        like = Value(-1, torch.int64, (count,))
+        rooms = b.add(aten.arange.start_step, (room, room - count * step, -step), options, like)
+        lengths = b.add(aten.clamp_max.default, (rooms, kernel[d]), {}, like)
+        divisor = b.reshape(b.cast(lengths, wide), (count, *[1] * (-1 - d)))
+        share = b.add(aten.div.Tensor, (share, divisor), {}, share)
+    args = (share, b.cast(x, wide), *node.args[2:-1], 1)
+    spread = b.add(node.op, args, {}, Value(-1, wide, x.shape))
+    b.define(node.results, b.cast(spread, x.dtype))
+
+
+def _on_real_views(b: Builder, node: Any) -> None:
     """Inductor may schedule a write through a complex view after the result has been read."""
 
     def pairs_like(value: Value) -> Value:
-        return Value(next(ids), value.dtype.to_real(), (*value.shape, 2))
+        return Value(-1, value.dtype.to_real(), (*value.shape, 2))
 
-    real = {value: pairs_like(value) for value in node.operands}
+    real = {z: b.add(aten.view_as_real.default, (z,), {}, pairs_like(z)) for z in node.operands}
     first, second, dim, *rest = map_values(real.__getitem__, node.args)
     if not isinstance(second, Value):  # A gradient takes the result's sizes.
         second = (*second, 2)
-    written, packed = pairs_like(node.results), pairs_like(node.results)
-    return [
-        *(Node(aten.view_as_real.default, (z,), {}, pairs) for z, pairs in real.items()),
-        Node(node.op, (first, second, dim % len(node.results.shape), *rest), {}, written),
-        Node(aten.clone.default, (written,), {"memory_format": torch.contiguous_format}, packed),
-        Node(aten.view_as_complex.default, (packed,), {}, node.results),
-    ]
+    args = (first, second, dim % len(node.results.shape), *rest)
+    written = b.add(node.op, args, {}, pairs_like(node.results))
+    options = {"memory_format": torch.contiguous_format}
+    packed = b.add(aten.clone.default, (written,), options, written)
+    b.keep(Node(aten.view_as_complex.default, (packed,), {}, node.results))
 
 
 def _fault_in(*names: str) -> Callable[[_Test], _Test]:
@@ -100,9 +128,45 @@ def _single_index(node: Any) -> bool:
     return not node.args[1].shape
 
 
+def _uneven_axes(before: Any, after: Any, scales: Any) -> list[tuple[Any, Any, Any]]:
+    """Those that are not just repeated a few times, which no rounding gets wrong."""
+    return [
+        (old, new, scale)
+        for old, new, scale in zip(before[2:], after, scales, strict=True)
+        if not any(new == old * times and scale in (None, times) for times in range(1, 9))
+    ]
+
+
 @_fault_in("upsample_nearest2d_backward")
 def _inexact_scale(node: Any) -> bool:
-    """It ignores the scale factors, and uses the ratio of the sizes."""
-    _, output_size, input_size, *scales = node.args
-    sizes = zip(output_size, input_size[2:], scales, strict=False)
-    return any(scale is not None and size * scale != scaled for scaled, size, scale in sizes)
+    """It ignores the scale factors, and divides the sizes exactly where eager rounds."""
+    _, after, before, *scales = node.args
+    return any(
+        Size in (type(old), type(new))
+        or nearest.sources(old, new, scale, 0) != [i * old // new for i in range(new)]
+        for old, new, scale in _uneven_axes(before, after, scales)
+    )
+
+
+@_fault_in(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))
+@_fault_in(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))
+def _other_neighbour(node: Any) -> bool:
+    """It reads past the last element, and lacks the float64 positions of one of eager's kernels."""
+    x, after, *scales = node.args
+    offset = 0.5 if "exact" in schema_of(node.op).name else 0
+    is_wide = x.dtype is torch.float64
+    for old, new, scale in _uneven_axes(x.shape, after, scales):
+        if Size in (type(old), type(new)):
+            differs = is_wide or scale is not None
+        else:
+            overruns = scale is not None and new - 1 + offset >= old * scale
+            differs = overruns or (is_wide and nearest.needs_float64(old, new, scale, offset))
+        if differs:
+            return True
+    return False
+
+
+@_fault_in("upsample_bicubic2d", "upsample_bilinear2d")
+def _byte_pixels(node: Any) -> bool:
+    """Eager mixes them in fixed point, and rounds after each axis."""
+    return node.results.dtype is torch.uint8

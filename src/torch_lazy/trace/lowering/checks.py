@@ -135,7 +135,8 @@ def _advanced_index(c: Checks, a: Arguments) -> bool:
 )
 def _class_labels(c: Checks, a: Arguments) -> None:
     classes = a["self"].shape[min(1, len(a["self"].shape) - 1)]
-    a["target"] = c.index(a["target"], 0, classes, a["ignore_index"])
+    labels = c.b.cast(a["target"], torch.int64)  # The kernels take bytes too; compilers do not.
+    a["target"] = c.index(labels, 0, classes, a["ignore_index"])
 
 
 @rule_for(RULES, "multi_margin_loss", "multi_margin_loss_backward")
@@ -185,6 +186,12 @@ def _divisor(c: Checks, a: Arguments) -> None:
 def _probabilities(c: Checks, a: Arguments) -> None:
     c.require(c.between(a["self"], 0, 1))
     c.require(c.between(a["target"], 0, 1))
+
+
+@rule_for(RULES, "histc")
+def _histogram_range(c: Checks, a: Arguments) -> bool:
+    """With no range given it takes the data's, which may not be finite."""
+    return bool(a["min"] == a["max"])
 
 
 @rule_for(RULES, "_linalg_check_errors")

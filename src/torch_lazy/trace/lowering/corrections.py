@@ -20,6 +20,8 @@ _Results: TypeAlias = tuple[list[Value], list[Value]]
 _Lower: TypeAlias = Callable[[list[Any], Any], _Results]
 """It takes the operands, and the types of what the op returns."""
 
+_GROUP_ALIGNMENT_BYTES = 16
+
 RULES: dict[str, Callable[[Builder, Signature, list[Any], _Lower], _Results]] = {}
 
 
@@ -64,3 +66,26 @@ def _determinant(b: Builder, signature: Signature, operands: list[Any], lower: _
     op = aten.linalg_lu_factor_ex.default
     factors, pivots, _ = b.add(op, (matrix,), {}, b.result_types(op, (matrix,), {}))
     return [*made[:-2], factors, pivots], written
+
+
+@rule_for(RULES, "_grouped_mm")
+def _grouped(b: Builder, signature: Signature, operands: list[Any], lower: _Lower) -> _Results:
+    """The kernel wants aligned rows or aligned columns, and a graph's values have no strides.
+
+    So the rows are padded with zeros, and then a contiguous operand always suits it.
+    """
+    left, right, *rest = operands
+    result = signature.returns
+    unit = _GROUP_ALIGNMENT_BYTES // left.dtype.itemsize
+    inner, columns = -left.shape[-1] % unit, -right.shape[-1] % unit
+
+    def padded(matrix: Value, down: int, across: int) -> Value:
+        if not down and not across:
+            return matrix
+        *batch, height, width = matrix.shape
+        like = Value(-1, matrix.dtype, (*batch, height + down, width + across))
+        return b.add(aten.constant_pad_nd.default, (matrix, (0, across, 0, down)), {}, like)
+
+    wide = Value(-1, result.dtype, (*result.shape[:-1], result.shape[-1] + columns))
+    (made,), _ = lower([padded(left, 0, inner), padded(right, inner, columns), *rest], wide)
+    return [b.slice(made, len(made.shape) - 1, 0, result.shape[-1])], []

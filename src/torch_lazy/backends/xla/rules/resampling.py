@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from torch_lazy.backends import nearest
 from torch_lazy.backends.xla.dtypes import cast, is_float
 from torch_lazy.backends.xla.rules.axes import laid_along, take
 from torch_lazy.backends.xla.rules.pooling import adaptive_taps
@@ -42,8 +43,9 @@ def _sources(x: Array, dim: int, size: int, scale: float | None, corners: bool) 
 
 
 def _nearest(x: Array, dim: int, size: int, scale: float | None, offset: float = 0) -> Array:
-    places = (np.arange(size, dtype=_real(x)) + offset) * _step(x, dim, size, scale)
-    taps = np.minimum(places.astype(np.float32).astype(np.int64), x.shape[dim] - 1)
+    axis = x.shape[dim], size, scale, offset
+    require(x.dtype != np.float64 or not nearest.needs_float64(*axis), "float32 positions")
+    taps = np.array(nearest.sources(*axis))
     repeats = size // x.shape[dim]
     if np.array_equal(taps, np.arange(x.shape[dim]).repeat(repeats)):
         return jnp.repeat(x, repeats, dim)  # Its gradient is a sum, not a scatter.
