@@ -79,6 +79,8 @@ def generate(
         with (
             compile_lock,
             mock.patch.object(GraphLowering, "save_output_code", stop),
+            # It would hand back a graph without ops as it is.
+            mock.patch.object(torch._dynamo.utils, "count_calls", lambda graph: 1),
             only_sound_rewrites(),
             careful_writes(),
             eager_arithmetic(),

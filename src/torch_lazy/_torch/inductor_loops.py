@@ -10,16 +10,24 @@ from torch._inductor import ir
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.lowering import lowerings
+from torch._inductor.utils import sympy_product
 
 _LARGE_BYTES = 1 << 19
-_MANY_USES = 4
 _MANY_PRODUCTS = 3
 _MANY_COSTLY_CALLS = 3
 _COSTLY = frozenset({"atan2", "cos", "erf", "exp", "expm1", "log", "pow", "sin", "tan", "tanh"})
+_CORRECTLY_ROUNDED = frozenset(
+    {"abs", "add", "constant", "index_expr", "load", "mul", "neg", "relu", "sqrt", "square", "sub"}
+    | {"and_", "eq", "ge", "gt", "le", "lt", "maximum", "minimum", "ne", "or_", "truediv", "where"}
+    | {"bitwise_and", "bitwise_not", "bitwise_or", "logical_and", "logical_not", "logical_or"}
+    | {"fma", "indirect_indexing", "isinf", "isnan", "masked", "reciprocal", "sign", "to_dtype"}
+)
+"""These give the same bits in a vector as on their own. `erf`, for one, does not."""
 
 _WHERE = torch.ops.aten.where.self
 _lower_where = lowerings[_WHERE]
 _mark_reuse_as_usual = ir.StorageBox.mark_reuse
+_reduce_as_usual = ir.Reduction.create.__func__  # type: ignore[attr-defined]
 _can_fuse_as_usual = InductorChoices.can_fuse
 _can_follow_as_usual = cpp.CppScheduling.can_fuse_vertical
 _select_as_usual = cpp.TilingSelect.select_tiling
@@ -31,12 +39,24 @@ def loops_for_whole_steps() -> Iterator[None]:
     with (
         mock.patch.dict(lowerings, {_WHERE: _where}),
         mock.patch.object(ir.StorageBox, "mark_reuse", _mark_reuse),
+        mock.patch.object(ir.Reduction, "create", classmethod(_reduce)),
         mock.patch.object(InductorChoices, "can_fuse", staticmethod(_can_fuse)),
         mock.patch.object(cpp.CppScheduling, "can_fuse_vertical", _can_follow),
         mock.patch.object(cpp.TilingSelect, "select_tiling", _select_tiling),
         mock.patch.object(cpp.CppScheduling, "ready_to_flush", _ends_function),
     ):
         yield
+
+
+def _reduce(cls: Any, *args: Any, **options: Any) -> Any:
+    """Search in one loop. Inductor reorders nested ones, and would count positions in its order."""
+    sizes = options.get("reduction_ranges", ())
+    if len(sizes) > 1 and options["reduction_type"].startswith("arg"):
+        element, total = options["inner_fn"], sympy_product(sizes)
+        spread = ir.View.dynamic_reshape_indexer(sizes, [total])
+        options["inner_fn"] = lambda index, place: element(index, spread(place))
+        options["reduction_ranges"] = [total]
+    return _reduce_as_usual(cls, *args, **options)
 
 
 def _can_fuse(scheduler: Any, a: Any, b: Any, *args: Any) -> bool:
@@ -83,14 +103,17 @@ def _where(*operands: Any) -> Any:
 def _mark_reuse(box: Any, users: int, **options: Any) -> None:
     value = box.data
     is_formula = users > 1 and isinstance(value, ir.Pointwise) and ir.is_cpu(value)
-    if is_formula and (_is_costly_broadcast(value, users) or _is_large_sum(value)):
+    if is_formula and (_may_vary(value) or _is_large_sum(value)):
         box.realize()
     _mark_reuse_as_usual(box, users, **options)
 
 
-def _is_costly_broadcast(value: Any, users: int) -> bool:
-    """Inductor would compute RoPE's sines for each head."""
-    return users >= _MANY_USES and not _COSTLY.isdisjoint(value.inner_fn_opcount().used_ops)
+def _may_vary(value: Any) -> bool:
+    """Whether two loops could round it differently, so that it would not equal its own maximum.
+
+    Such formulas are also the costly ones: Inductor would compute RoPE's sines for each head.
+    """
+    return not _CORRECTLY_ROUNDED.issuperset(value.inner_fn_opcount().used_ops)
 
 
 def _is_large_sum(value: Any) -> bool:

@@ -6,15 +6,18 @@ loses each rounding, overflow and cast.
 """
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch._inductor.fx_passes import joint_graph
+from torch._inductor.fx_passes import joint_graph, post_grad
 from torch._inductor.index_propagation import IndexPropagation, IndexPropVar, SymPyOps
 from torch.utils._sympy.value_ranges import bound_sympy
+
+from torch_lazy._torch.dispatch import aten
 
 _OFF = {"pattern_matcher": False, "joint_graph_constant_folding": False}
 
@@ -26,6 +29,7 @@ _ARITHMETIC = frozenset({"abs", "add", "maximum", "minimum", "mul", "neg", "sub"
 _LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**31 - 1, torch.float32: 2**24}
 """Up to here a dtype holds every integer, and so does a GPU kernel's 32-bit index."""
 
+_remove_noops_as_usual = post_grad.remove_noop_ops
 _propagate_as_usual = IndexPropagation.propagate_sympy
 
 
@@ -35,9 +39,48 @@ def only_sound_rewrites() -> Iterator[None]:
         torch._inductor.config.patch(_OFF),
         # It would trace the patterns all the same.
         mock.patch.object(joint_graph, "lazy_init", lambda *device: None),
+        mock.patch.object(post_grad, "remove_noop_ops", _remove_noops),
         mock.patch.object(IndexPropagation, "propagate_sympy", _propagate),
     ):
         yield
+
+
+def _remove_noops(graph: Any) -> None:
+    """It judges each copy alone, so it may drop all that kept a result apart from an input."""
+    _remove_noops_as_usual(graph)
+    taken = set(graph.find_nodes(op="placeholder"))
+    writes, end = (
+        graph.find_nodes(op="call_function", target=aten.copy_.default),
+        graph.output_node(),
+    )
+
+    def copy_of(value: Any) -> Any:
+        with graph.inserting_before(value.next if value.op != "placeholder" else first):
+            copy = graph.call_function(aten.clone.default, (value,))
+        copy.meta["val"] = value.meta["val"]
+        return copy
+
+    def own(value: Any) -> Any:
+        owner = _owner(value)
+        is_shared = owner in taken
+        taken.add(owner)
+        return copy_of(value) if is_shared else value
+
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    overwritten = {write.args[0] for write in writes}
+    for write in writes:
+        if write.args[1] is not write.args[0] and _owner(write.args[1]) in overwritten:
+            write.update_arg(1, copy_of(write.args[1]))
+    end.args = torch.fx.map_arg(end.args, own)
+
+
+def _owner(value: Any) -> Any:
+    """The node whose memory it is a view of."""
+    while getattr(value.target, "is_view", False) or (
+        value.target is operator.getitem and _owner(value.args[0]) is not value.args[0]
+    ):
+        value = value.args[0]
+    return value
 
 
 def _propagate(handler: Any, name: str, args: Any, kwargs: Any) -> Any:

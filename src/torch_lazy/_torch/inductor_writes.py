@@ -31,9 +31,11 @@ def careful_writes() -> Iterator[None]:
     just written.
     """
     table, scatter = reinplace.inplaceable_ops, reinplace._generalized_scatter
-    in_place = dataclasses.replace(table[scatter], extra_check=_is_worth_it)
+    checks = {scatter: _is_worth_it}
+    checks |= dict.fromkeys([aten.index_put.default, aten._unsafe_index_put.default], _is_writable)
+    in_place = {op: dataclasses.replace(table[op], extra_check=x) for op, x in checks.items()}
     with (
-        mock.patch.dict(table, {scatter: in_place}),
+        mock.patch.dict(table, in_place),
         mock.patch.dict(lowering.lowerings, {aten.copy_.default: _copy}),
         mock.patch.object(lowering, "index_put_impl_", _put),
         mock.patch.object(Scheduler, "fusable_weak_dep", _reads_only_what_it_replaces),
@@ -42,10 +44,25 @@ def careful_writes() -> Iterator[None]:
         yield
 
 
+def _is_writable(write: Any) -> bool:
+    """Whether each element of its target has a place of its own, as a broadcast's do not."""
+    target, extent = write.args[0].meta["val"], 1
+    steps = zip(_examples(target.stride()), _examples(target.shape), strict=True)
+    for stride, size in sorted(steps):
+        if size > 1 and stride < extent:
+            return False
+        extent += stride * (size - 1)
+    return True
+
+
+def _examples(sizes: Any) -> list[int]:
+    return [x if isinstance(x, int) else x.node.hint for x in sizes]
+
+
 def _is_worth_it(scatter: torch.fx.Node) -> bool:
     """Inductor would rewrite a whole tensor under a mask, even for one row of a large one."""
-    sizes = [x if isinstance(x, int) else x.node.hint for x in scatter.meta["val"].shape]
-    return math.prod(sizes) >= LARGE_TENSOR or reinplace.should_reinplace_scatter(scatter)
+    is_large = math.prod(_examples(scatter.meta["val"].shape)) >= LARGE_TENSOR
+    return _is_writable(scatter) and (is_large or reinplace.should_reinplace_scatter(scatter))
 
 
 def _apart_from(target: Any, value: Any) -> Any:

@@ -60,6 +60,14 @@ def operand(x: Any, dtype: Any) -> Array:
     return cast(cast(x, dtype) if isinstance(x, Array) else x, wide(dtype))
 
 
+def rounded(x: Array) -> Array:
+    """`x`, the same for every reader. XLA would fuse a product into a later sum, unrounded.
+
+    On the CPU it does so through an optimization barrier too, but not through a choice.
+    """
+    return jnp.where(jnp.isnan(x), np.nan, x) if is_float(x) else x
+
+
 def promoted(x: Any, y: Any) -> tuple[Array, Array]:
     """Two arrays or numbers in their common dtype, by PyTorch's rules."""
     examples = [

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,12 +14,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from torch_lazy._torch.dispatch import schema_of
-from torch_lazy.backends.xla.dtypes import TO_JAX, cast
+from torch_lazy.backends.xla.dtypes import TO_JAX, cast, rounded
 from torch_lazy.backends.xla.rules.table import Checked, rule_named
 from torch_lazy.graph import Node, Value
 from torch_lazy.graph.node import map_values, values_in
 
 _log = logging.getLogger(__name__)
+
+_EXTREMA = re.compile(r"aten::(a?(max|min|minmax)|logsumexp|(_safe|_log)?_softmax)\b")
+"""An operand of these, less its extremum, must come to exactly zero somewhere."""
 
 
 @contextlib.contextmanager
@@ -55,9 +59,11 @@ def can_lower(node: Node) -> bool:
 def run_nodes(nodes: Sequence[Node], arrays: dict[Value, Array]) -> list[Array]:
     """Add each node's results to `arrays`. Gives flags that must be true, or eager would raise."""
     flags = []
+    searched = {x for node in nodes if _EXTREMA.match(node.op.name()) for x in node.operands}
     for node in nodes:
         results, holds = _function_for(_Call.of(node))(*(arrays[x] for x in node.operands))
         arrays.update(zip(values_in(node.results), results, strict=True))
+        arrays.update({x: rounded(arrays[x]) for x in values_in(node.results) if x in searched})
         flags += holds
     return flags
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_lazy.backends.xla.dtypes import rounded
 from torch_lazy.backends.xla.rules.axes import positions
 from torch_lazy.backends.xla.rules.table import Type, computes, require
 
@@ -24,7 +25,7 @@ def _scores(query: Array, key: Array, causal: bool, mask: Array | None, scale: f
     if causal:
         square = scores.shape[2:]
         scores = jnp.where(positions(square, 1) <= positions(square, 0), scores, -np.inf)
-    return scores
+    return rounded(scores)
 
 
 def _scale(query: Array, scale: float | None) -> float:
