@@ -4,6 +4,12 @@ import os
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# A mismatch also fails the processes that tests start.
+os.environ["PYTHONWARNINGS"] = ",".join(
+    f"error:backend '{name}' {fault}"
+    for name in ("checking", "inductor", "torchscript", "xla")
+    for fault in ("and the interpreter disagree", "failed to compile")
+)
 
 import contextlib
 
@@ -15,6 +21,17 @@ import torch_lazy
 from torch_lazy.runtime import background, cutting, policy, race
 
 torch_lazy.register_backend("checking", CheckingBackend)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::torch_lazy.MismatchWarning")
+    config.addinivalue_line("filterwarnings", "error::torch_lazy.UncompiledOpWarning")
+
+
+@pytest.fixture(autouse=True)
+def compiled_results_are_seen():
+    """A checked run gives the interpreter's values, and a test would learn nothing from those."""
+    torch_lazy.config.check = os.environ.get("TORCH_LAZY_CHECK", "off")
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,12 @@ from torch_lazy.backends.registry import get_backend, register_backend
 from torch_lazy.config import config
 from torch_lazy.device.module import add_step_closure, mark_step, wait_compiles, wait_device_ops
 from torch_lazy.device.shape_functions import register_shape_function
-from torch_lazy.diagnostics import checking as _checking
-from torch_lazy.diagnostics.checking import MismatchError
 from torch_lazy.diagnostics.report import explain
 from torch_lazy.diagnostics.strict import StrictError, strict
 from torch_lazy.graph import Device, Graph, Node, Value
 from torch_lazy.integrations import bridge as _bridge
 from torch_lazy.runtime.executor import GraphExecutor, TensorInfo, register_executor
+from torch_lazy.runtime.faults import MismatchError, MismatchWarning, UncompiledOpWarning
 
 __all__ = [
     "Backend",
@@ -22,9 +21,11 @@ __all__ = [
     "Graph",
     "GraphExecutor",
     "MismatchError",
+    "MismatchWarning",
     "Node",
     "StrictError",
     "TensorInfo",
+    "UncompiledOpWarning",
     "Value",
     "add_step_closure",
     "config",
@@ -41,6 +42,5 @@ __all__ = [
 ]
 
 _device.install()
-_checking.install()
 _bridge.install()
 _integrations.install()

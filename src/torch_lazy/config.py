@@ -15,7 +15,7 @@ _DEFAULTS: dict[str, Any] = {
     "cache_dir": os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_lazy"),
     "cache_bytes": 2 << 30,
     "rng": "eager",
-    "check": "off",
+    "check": "first",
 }
 
 
@@ -36,8 +36,8 @@ class Config:
     """The most that the disk cache may hold."""
     rng: Literal["eager", "fused"]
     """Random numbers are drawn when recorded, by the hardware's generator, or in the graph."""
-    check: Literal["off", "on"]
-    """Compare each compiled run with the interpreter's, and raise on a difference."""
+    check: Literal["first", "off", "on"]
+    """Compare an executable's first run with the interpreter's, or none, or raise on any."""
 
     def __init__(self) -> None:
         for name, default in _DEFAULTS.items():
@@ -108,7 +108,7 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "compile_timeout": lambda value: _check_amount("compile_timeout", "seconds", value),
     "cache_dir": _check_folder,
     "cache_bytes": lambda value: _check_amount("cache_bytes", "bytes", value),
-    "check": lambda value: require_choice("check", value, ["off", "on"]),
+    "check": lambda value: require_choice("check", value, ["first", "off", "on"]),
     "rng": lambda value: require_choice("rng", value, ["eager", "fused"]),
 }
 

@@ -23,7 +23,8 @@ class _Unusable(Exception):
     pass
 
 
-def decompose(graph: Graph, backend: Backend) -> Graph:
+def decompose(graph: Graph, backend: Backend, keep: frozenset[Value] = frozenset()) -> Graph:
+    """The nodes that make a value in `keep` stay as they are."""
     table = backend.decompositions()
     if not table:
         return graph
@@ -40,7 +41,7 @@ def decompose(graph: Graph, backend: Backend) -> Graph:
         kwargs = types.MappingProxyType({name: rename(x) for name, x in node.kwargs.items()})
         node = Node(node.op, rename(node.args), kwargs, node.results)
         replacement = [node]
-        if node.op in table:
+        if node.op in table and keep.isdisjoint(values_in(node.results)):
             key = str(map_values(_type_of, (node.op, node.args, [*node.kwargs.items()])))
             if key not in traces:
                 traces[key] = _trace(node, table)

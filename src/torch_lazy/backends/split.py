@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.node import values_in
 
 
-def split(graph: Graph, backend: Backend) -> list[tuple[Graph, bool]]:
+def split(graph: Graph, supports: Callable[[Node], bool]) -> list[tuple[Graph, bool]]:
     """The fewest stages that can run in order, each with whether the backend supports it."""
     # Even stages are the backend's. A node joins the first of its kind that has its operands.
     stage_of = dict.fromkeys(graph.inputs, 0)
@@ -26,7 +26,7 @@ def split(graph: Graph, backend: Backend) -> list[tuple[Graph, bool]]:
     last_read = dict.fromkeys(graph.outputs, len(graph.nodes) + 2)
     for node in graph.nodes:
         stage = max((stage_of[value] for value in node.operands), default=0)
-        if backend.supports(node) != (stage % 2 == 0):
+        if supports(node) != (stage % 2 == 0):
             stage += 1
         stages[stage].append(node)
         stage_of |= dict.fromkeys(values_in(node.results), stage)

@@ -14,6 +14,7 @@ _COLOURS = {
     "compiling": "#d55e00",
     "compiled": "#0072b2",
     "fallback": "#cc79a7",
+    "checking": "#56b4e9",
     "waiting": "#999999",
 }
 _STYLE = """

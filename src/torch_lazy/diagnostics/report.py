@@ -23,6 +23,8 @@ _FIXES = {
     "backend fallback": "Use ops that the backend has: see python -m torch_lazy ops.",
     "recompile": "Nothing, if it happens once. Otherwise keep that the same in every step.",
     "not compiled": "It was interpreted. Keep that value fixed, or mend the compiler's error.",
+    "mismatch": "Nothing: the results are right. Send the script to the compiler's makers.",
+    "not checked": "Make room, in memory or in config.cache_dir's file system.",
 }
 
 
@@ -110,6 +112,7 @@ def explain() -> Report:
         "recording": seconds["recording"],
         "compiling": seconds["compiling"],
         "running": seconds["compiled"] + seconds["interpreted"] + seconds["fallback"],
+        "checking": seconds["checking"],
         "waiting": seconds["waiting"],
     }
     ran = {span.graph for span in spans}
@@ -144,11 +147,14 @@ def _new_graphs(entries: list[Entry], first: int) -> list[Finding]:
 def _place(kind: str, cause: str, site: str, tally: journal.Tally) -> Finding:
     planned = kind == "cut" and cause in journal.PLANNED
     fix = "Nothing: this cut is planned." if planned else _FIXES_BY_CAUSE.get(cause, _FIXES[kind])
+    cause, *details = cause.split("\n")
     summary = {
         "cut": f"{counted(tally.count, 'cut')} by {cause}",
         "fallback": f"{counted(tally.count, 'fallback')} of {cause}",
         "backend fallback": f"{counted(tally.count, 'fallback')} of {cause}, out of the backend",
         "recompile": f"{counted(tally.count, 'recompile')} of {cause}",
         "not compiled": f"{counted(tally.count, 'missed compile')} of {cause}",
+        "mismatch": f"a mismatch in {cause}",
+        "not checked": f"no check of {cause}",
     }[kind]
-    return Finding(kind, site, summary, (), tally.seconds, fix, planned)
+    return Finding(kind, site, summary, tuple(details), tally.seconds, fix, planned)

@@ -116,9 +116,10 @@ def is_idle() -> bool:
         return not (_queue.waiting or _queue.running or ended)
 
 
-def wait() -> None:
+def wait(seconds: float | None = None) -> bool:
+    """Gives whether the queue emptied in time."""
     with _queue.changed:
-        _queue.changed.wait_for(lambda: not _queue.waiting and not _queue.running)
+        return _queue.changed.wait_for(lambda: not _queue.waiting and not _queue.running, seconds)
 
 
 def finish_ended() -> None:

@@ -66,6 +66,8 @@ class Entry:
         """Why the compiled form did not fit the present tape, and the line to blame."""
         self.race: Race | None = None
         """The one that the present run takes part in."""
+        self.trial: Any = None
+        """The present run's comparison with the interpreter, and the compiled form in it."""
         self.is_candidate = False
         """Whether a compile could have saved the latest run from the interpreter."""
         self.seconds = 0.0

@@ -18,6 +18,7 @@ from torch_lazy.graph.sizes import Size
 from torch_lazy.runtime.plan import Plan, Request
 from torch_lazy.runtime.race import Race
 from torch_lazy.runtime.residence import evict, host_copy
+from torch_lazy.runtime.verdict import Verdict
 from torch_lazy.trace.buffer import Failure, Resident
 from torch_lazy.trace.fitting import Integers
 from torch_lazy.trace.program import Program
@@ -46,6 +47,9 @@ class Compiled:
     ) -> None:
         """`executables` are for `plan.graphs`. With symbolic sizes, only `sized_for` it can run."""
         self.plan = plan
+        self.verdict = Verdict()
+        self.origin: tuple[str, bytes] | None = None
+        """Its key in the disk cache, and the digest of what is stored there."""
         # A GPU runs on after a cut returns, so the cut's time says little about it.
         self.race = Race(None if hardware.on_gpu else plan.interpreted)
         self.left_over = [
@@ -83,7 +87,7 @@ class Compiled:
         self._take_sizes(program, (), plan.constants)
 
     def _take_sizes(self, program: Program, sizes: Sequence[int], constants: Any) -> None:
-        self._sizes = sizes
+        self.sizes = sizes
         self._layouts = program.layouts
         self._output_types: list[Any] = [program.layouts[slot] for slot in self._output_slots]
         self._output_types += [None] * (
@@ -112,6 +116,7 @@ class Compiled:
         return (
             own is not None
             and request.outputs <= set(self._output_slots)
+            and request.left <= self.plan.left
             and all(
                 same_number(request.numbers[i], value)
                 and (i not in request.varying or i in self.plan.varying)
@@ -139,12 +144,8 @@ class Compiled:
     def run(self, tape: Tape, execute: Callable[[Executable, Sequence[Any]], Any]) -> bool:
         """Run and settle the tape. False if a check failed: the tape is then still pending."""
         inputs = self._inputs(tape)
-        steady.forget(map(inputs.__getitem__, self._donors))
         try:
-            arguments = [*inputs, *self._sizes] if self._sizes else inputs
-            returned = steady.run_on(inputs, execute, self._executable, arguments)
-            results = self._results(returned, inputs)
-            passed = not self._has_flag or bool(self._backend.download(returned[-1]))
+            results, passed = self._call(inputs, execute)
         except Exception as error:
             if self._donors:
                 raise self._lose(tape, error) from error
@@ -157,6 +158,18 @@ class Compiled:
         tape.values.update(zip(self._output_slots, results, strict=True))
         tape.settle()
         return True
+
+    def try_on(self, tape: Tape, execute: Callable[..., Any]) -> tuple[dict[int, Any], bool]:
+        """The results by slot, and whether the checks held. The caller restores donated inputs."""
+        results, passed = self._call(self._inputs(tape), execute)
+        return dict(zip(self._output_slots, results, strict=True)), passed
+
+    def _call(self, inputs: list[Any], execute: Callable[..., Any]) -> tuple[list[Any], bool]:
+        steady.forget(map(inputs.__getitem__, self._donors))
+        arguments = [*inputs, *self.sizes] if self.sizes else inputs
+        returned = steady.run_on(inputs, execute, self._executable, arguments)
+        results = self._results(returned, inputs)
+        return results, not self._has_flag or bool(self._backend.download(returned[-1]))
 
     def _inputs(self, tape: Tape) -> list[Any]:
         backend, values, device = self._backend, tape.values, self._device

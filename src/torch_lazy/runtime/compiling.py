@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.runtime import disk_cache
 from torch_lazy.runtime.compiled import Compiled
 from torch_lazy.runtime.plan import Plan, Request, make_plan
+from torch_lazy.runtime.verdict import Verdict
 from torch_lazy.trace.program import Program
 
 if TYPE_CHECKING:
@@ -43,10 +45,26 @@ class NotPortable(Exception):
 
 def load(key: str, program: Program, compiler: Compiler) -> Compiled | None:
     """What the disk has under this key. An entry that will not load is as good as none."""
-    if (data := disk_cache.load(key)) is not None:
+    if (entry := disk_cache.load(key)) is not None:
         with contextlib.suppress(Exception):
-            return _revived(pickle.loads(data), program, compiler)
+            data, passed, is_wrong = pickle.loads(entry)
+            compiled = _revived(pickle.loads(data), program, compiler)
+            compiled.origin = key, hashlib.sha256(data).digest()
+            # A checked run gives the interpreter's bits, so each process must check the same runs.
+            passed = set() if torch.are_deterministic_algorithms_enabled() else passed
+            compiled.verdict = Verdict(passed, is_wrong)
+            return compiled
     return None
+
+
+def store_verdict(compiled: Compiled) -> None:
+    """Add it to the executable's entry on the disk, unless another has taken its place."""
+    if compiled.origin is None or (entry := disk_cache.load(compiled.origin[0])) is None:
+        return
+    (key, digest), verdict = compiled.origin, compiled.verdict
+    data = pickle.loads(entry)[0]
+    if hashlib.sha256(data).digest() == digest:
+        disk_cache.store(key, pickle.dumps((data, verdict.passed, verdict.is_wrong)))
 
 
 def obtain(request: Request, key: str | None, compiler: Compiler) -> Compiled:
@@ -73,7 +91,8 @@ def _compile(request: Request, key: str | None, compiler: Compiler) -> Compiled:
             data = _serialized(plan, executables, backend) if key else None
         compiled = Compiled(compiler.name, backend, plan, executables, request.program)
     if key and data is not None:
-        disk_cache.store(key, data)
+        disk_cache.store(key, pickle.dumps((data, set(), False)))
+        compiled.origin = key, hashlib.sha256(data).digest()
     return compiled
 
 

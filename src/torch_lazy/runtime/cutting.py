@@ -21,6 +21,7 @@ from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import crowding, flights, jobs, journal, policy
 from torch_lazy.runtime.cache import Entry, GraphCache
+from torch_lazy.runtime.check import first_run
 from torch_lazy.runtime.compiled import Compiled, InputsLost
 from torch_lazy.runtime.healing import drop_poisoned_state
 from torch_lazy.runtime.interpreter import interpret
@@ -71,6 +72,8 @@ def cut(tape: Tape, executor: GraphExecutor, cause: str, site: str | None = None
             _report(entry, cause, site, time.perf_counter() - start, compiled)
             for finish in filter(None, afterwards):
                 finish(compiled is not None)
+            if entry.trial is not None and backend is not None:
+                first_run.follow_up(entry, backend, executor)
             _announce(entry, cause, site, compiled)
 
 
@@ -109,6 +112,8 @@ def _run_somehow(
         return None
     if not has_run:
         _interpret(entry, tape)
+    if entry.trial is not None:  # Its time says nothing about either side.
+        return compiled if has_run and entry.trial[0].mismatch is None else None
     if (entry.race or entry.is_candidate) and (has_run or compiled is None) and not tape.done:
         policy.after_run(entry, time.perf_counter() - start, backend, executor)
     return compiled if has_run else None
@@ -120,10 +125,14 @@ def _run(
     if _seeded is not None and backend not in _seeded:
         backend.set_seed(_seed)
         _seeded.add(backend)
-    with journal.span("compiled", entry.number), HeldInterrupt(), bare_kernels(), no_overrides():
+    is_checked = first_run.is_due(compiled, backend)
+    span = journal.span("checking" if is_checked else "compiled", entry.number)
+    with span, HeldInterrupt(), bare_kernels(), no_overrides():
         if not entry.describes(tape):
             return False
         _compiled_runs.value += 1
+        if is_checked:
+            return first_run.run(compiled, entry, tape, executor)
         return compiled.run(tape, executor.execute)
 
 

@@ -1,6 +1,7 @@
 """Runs a tape as it was recorded, with PyTorch's own kernels."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch_lazy.runtime import recovery
 from torch_lazy.trace.buffer import Failure
 from torch_lazy.trace.layout import HOST, Layout
 from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.signature import Signature
 from torch_lazy.trace.sites import user_line
 from torch_lazy.trace.tape import Tape
 
@@ -37,7 +39,7 @@ def interpret(program: Program, tape: Tape, interrupt: HeldInterrupt) -> Failure
             failure = recovery.skip(instruction, tape, skipped[tape.done])
         else:
             try:
-                _run(instruction, program, tape)
+                run_instruction(instruction, program.layouts, values, tape.numbers)
             except Exception as error:
                 failure = _failure(error, instruction, tape)
                 recovery.skip(instruction, tape, failure)
@@ -55,39 +57,49 @@ def interpret(program: Program, tape: Tape, interrupt: HeldInterrupt) -> Failure
     return first
 
 
-def _run(instruction: Instruction, program: Program, tape: Tape) -> None:
-    signature, values, numbers = instruction.signature, tape.values, tape.numbers
+def run_instruction(
+    instruction: Instruction, layouts: Sequence[Layout], values: dict[int, Any], numbers: Any
+) -> None:
+    signature = instruction.signature
+    returned = call(signature, operands_of(instruction, layouts, values, numbers))
+    store(signature.returns, returned, values, instruction.results.start)
+
+
+def operands_of(
+    instruction: Instruction, layouts: Sequence[Layout], values: dict[int, Any], numbers: Any
+) -> list[Any]:
     operands = []
     position = instruction.first_number
-    for operand, slot in zip(signature.operands, instruction.slots, strict=True):
+    for operand, slot in zip(instruction.signature.operands, instruction.slots, strict=True):
         if slot is None:
             value = numbers[position]
             if operand is not None and operand.as_tensor:
                 value = torch.tensor(value, dtype=operand.as_tensor, device=HOST)
         else:
             value = values[slot]
-            if operand is not program.layouts[slot]:
+            if operand is not layouts[slot]:
                 if value.__class__ is Failure:  # It is about to be overwritten whole.
-                    value = values[slot] = program.layouts[slot].empty()
+                    value = values[slot] = layouts[slot].empty()
                 value = operand.window(value, numbers[position])
             elif value.__class__ is Failure:
                 value = values[slot] = operand.empty()
         operands.append(value)
         position += 1
+    return operands
 
+
+def call(signature: Signature, operands: list[Any]) -> Any:
     default_dtype = torch.get_default_dtype()
     if default_dtype is signature.default_dtype:
-        returned = signature.operator.call(signature.bind(operands))
-    else:
-        torch.set_default_dtype(signature.default_dtype)
-        try:
-            returned = signature.operator.call(signature.bind(operands))
-        finally:
-            torch.set_default_dtype(default_dtype)
-    _store(signature.returns, returned, values, instruction.results.start)
+        return signature.operator.call(signature.bind(operands))
+    torch.set_default_dtype(signature.default_dtype)
+    try:
+        return signature.operator.call(signature.bind(operands))
+    finally:
+        torch.set_default_dtype(default_dtype)
 
 
-def _store(expected: Any, returned: Any, values: dict[int, Any], slot: int) -> int:
+def store(expected: Any, returned: Any, values: dict[int, Any], slot: int) -> int:
     if isinstance(expected, Layout):
         if returned.shape != expected.shape or returned.dtype is not expected.dtype:
             raise RuntimeError(
@@ -98,7 +110,7 @@ def _store(expected: Any, returned: Any, values: dict[int, Any], slot: int) -> i
         return slot + 1
     if isinstance(expected, tuple):
         for each, item in zip(expected, returned, strict=True):
-            slot = _store(each, item, values, slot)
+            slot = store(each, item, values, slot)
     return slot
 
 

@@ -1,23 +1,32 @@
 """One compile of a graph or of its family, from the request to the swap."""
 
+import dataclasses
 import hashlib
 import time
 import warnings
 import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from torch_lazy import worker
 from torch_lazy.backends import topology
 from torch_lazy.backends.base import Backend, BackendUnavailable, serializes
 from torch_lazy.config import config
 from torch_lazy.graph import Device
-from torch_lazy.runtime import compiling, disk_cache, journal
+from torch_lazy.runtime import bisection, compiling, disk_cache, faults, journal
+from torch_lazy.runtime.bisection import Culprit
 from torch_lazy.runtime.cache import Entry
 from torch_lazy.runtime.compiled import Compiled
 from torch_lazy.runtime.compiling import Compiler
+from torch_lazy.runtime.memory import is_out_of_memory
 from torch_lazy.runtime.plan import Example, Request
 from torch_lazy.trace.tape import lock
 
 STORED_VARIANTS = 8
 """How many symbolic forms of one family the disk keeps."""
+
+MAX_UNCOMPILED_OPS = 8
+"""How many kinds of op one compile looks for, before the whole graph is left."""
 
 unavailable: weakref.WeakSet[Backend] = weakref.WeakSet()
 
@@ -34,6 +43,8 @@ class Job:
         self._key = disk_key(entry, compiler, variant if symbolic else None)
         self._compiled: Compiled | None = None
         self._seconds = 0.0
+        self._uncompiled: list[tuple[int, str]] = []
+        """Each instruction that the backend failed on, by position, and how."""
 
     @property
     def cost(self) -> float:
@@ -44,8 +55,27 @@ class Job:
         with journal.span("compiling", self.entry.number):
             # Made only now, with all that has been learnt while the job was waiting.
             request = request_for(self.entry, self.compiler.backend, self.symbolic)
-            self._compiled = compiling.obtain(request, self._key, self.compiler)
+            self._compiled = self._obtain(request)
         self._seconds = time.perf_counter() - start
+
+    def _obtain(self, request: Request) -> Compiled:
+        """Leave each op that fails the compile to PyTorch, while the backend can do others."""
+        entry, backend = self.entry, self.compiler.backend
+        while True:
+            try:
+                return compiling.obtain(request, self._key, self.compiler)
+            except Exception as error:
+                if self.symbolic or not _may_be_an_ops_fault(error):
+                    raise
+                if len(self._uncompiled) == MAX_UNCOMPILED_OPS:
+                    raise
+                culprit = _failing_op(request, self.compiler)
+                if culprit is None or culprit.is_general or culprit.position in request.left:
+                    raise
+                self._uncompiled.append((culprit.position, _reason(error)))
+            with lock:
+                leave_to_pytorch(entry, backend, culprit)
+                request = dataclasses.replace(request, left=left_in(entry, backend))
 
     def abandon(self) -> None:
         self.standing.is_queued = False
@@ -70,6 +100,50 @@ class Job:
                 journal.note("recompile", *self.change, self._seconds)
             else:
                 entry.seconds += self._seconds
+            for position, reason in self._uncompiled:
+                self._tell_of_uncompiled(position, reason)
+
+    def _tell_of_uncompiled(self, position: int, reason: str) -> None:
+        entry = self.entry
+        name = f"aten::{entry.program.instructions[position].signature.operator.name}"
+        summary, line = reason.partition("\n")[0], entry.lines[position]
+        journal.note("not compiled", f"{name} in graph {entry.number}: {summary}", line)
+        message = (
+            f"backend {self.compiler.name!r} failed to compile {name}, recorded at {line}, "
+            f"which is left to PyTorch: {reason}"
+        )
+        warnings.warn(message, faults.UncompiledOpWarning, stacklevel=1)
+
+
+def _may_be_an_ops_fault(error: Exception) -> bool:
+    is_of_the_machine = isinstance(error, (BackendUnavailable, OSError)) or is_out_of_memory(error)
+    return not is_of_the_machine and not isinstance(error, (Warning, worker.WorkerDied))
+
+
+def _failing_op(request: Request, compiler: Compiler) -> Culprit | None:
+    def fails(positions: bisection.Positions) -> bool:
+        try:
+            compiling.obtain(bisection.part_of(request, positions)[1], None, compiler)
+        except Exception as error:
+            if not _may_be_an_ops_fault(error):
+                raise
+            return True
+        return False
+
+    program = request.program
+    return bisection.complete(bisection.search(program, range(len(program.instructions))), fails)
+
+
+def leave_to_pytorch(entry: Entry, backend: Backend, culprit: Culprit) -> None:
+    """In every graph if the op fails alone, and only in this family if it takes its neighbours."""
+    if len(culprit.positions) == 1:
+        faults.distrust(backend, entry.program.instructions[culprit.position])
+    else:
+        entry.family.standing.left |= bisection.alike(entry.program, entry.lines, culprit.position)
+
+
+def left_in(entry: Entry, backend: Backend) -> frozenset[int]:
+    return entry.family.standing.left | faults.distrusted_in(entry.program, backend)
 
 
 def request_for(entry: Entry, backend: Backend, symbolic: bool = False) -> Request:
@@ -86,7 +160,18 @@ def request_for(entry: Entry, backend: Backend, symbolic: bool = False) -> Reque
             _devices(backend, entry.ordinal),
             examples=[*others, Example(entry.integers, numbers)] if symbolic else (),
             interpreted=min(owner.standing.rates, default=None),
+            left=left_in(entry, backend),
         )
+
+
+def request_like(
+    compiled: Compiled, entry: Entry, numbers: Sequence[Any], outputs: Iterable[int]
+) -> Request:
+    """For one tape, with all that may have brought about a fault in that compiled form."""
+    plan, graph = compiled.plan, compiled.plan.lowered.graph
+    devices = graph.device, tuple(graph.devices)
+    usage = plan.varying, frozenset(outputs), frozenset[int]()
+    return Request(entry.program, numbers, *usage, devices, left=plan.left)
 
 
 def note_failure(entry: Entry, error: BaseException, prefix: str = "") -> None:

@@ -30,6 +30,7 @@ _METRICS = {
     "compiling": "CompileTime",
     "interpreted": "InterpretTime",
     "compiled": "ExecuteTime",
+    "checking": "CheckTime",
     "fallback": "FallbackTime",
     "waiting": "WaitTime",
 }

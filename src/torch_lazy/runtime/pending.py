@@ -76,7 +76,7 @@ def graph_text(snapshot: Snapshot, form: str) -> str:
             return to_dot(graph)
         if form == "text" or backend is None:
             return str(graph)
-        parts = split(decompose(graph, backend), backend)
+        parts = split(decompose(graph, backend), backend.supports)
         return "\n".join(
             backend.text(part) if supported else str(part) for part, supported in parts
         )

@@ -1,13 +1,14 @@
 """From a program to the graphs that a backend compiles. All of it can be sent to a worker."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch_lazy.backends.base import Backend
 from torch_lazy.backends.split import split
-from torch_lazy.graph import Device, Graph
+from torch_lazy.graph import Device, Graph, Node
+from torch_lazy.graph.node import values_in
 from torch_lazy.graph.sizes import NotPolynomial
 from torch_lazy.trace import forms
 from torch_lazy.trace.fitting import Fit, Integers
@@ -35,6 +36,8 @@ class Request:
     """If there are any, the sizes are to be symbolic. The last one is `program`."""
     interpreted: float | None = None
     """How fast the interpreter is, for a `Race`."""
+    left: frozenset[int] = frozenset()
+    """The positions of the instructions that the backend has failed on, and PyTorch is to run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,7 @@ class Plan:
     varying: frozenset[int]
     fit: Fit | None
     interpreted: float | None
+    left: frozenset[int]
 
     @property
     def graphs(self) -> list[Graph]:
@@ -60,13 +64,17 @@ def make_plan(request: Request, backend: Backend) -> Plan:
         fit = Fit([each.integers for each in request.examples])
         request = _in_symbols(request, fit)
     lowered = _lower_for(backend, request, fit, backend.accepts_donations)
-    parts = split(lowered.graph, backend)
+    parts = split(lowered.graph, _supports(backend, lowered))
     # A stage that raises must leave the inputs whole, so stages take no donations.
     if parts != [(lowered.graph, True)] and lowered.graph.donations:
         lowered = _lower_for(backend, request, fit, donate=False)
-        parts = split(lowered.graph, backend)
+        parts = split(lowered.graph, _supports(backend, lowered))
     constants = {i: request.numbers[i] for i in lowered.guarded}
-    return Plan(lowered, parts, constants, request.varying, fit, request.interpreted)
+    return Plan(lowered, parts, constants, request.varying, fit, request.interpreted, request.left)
+
+
+def _supports(backend: Backend, lowered: Lowered) -> Callable[[Node], bool]:
+    return lambda node: lowered.left.isdisjoint(values_in(node.results)) and backend.supports(node)
 
 
 def _in_symbols(request: Request, fit: Fit) -> Request:
@@ -91,14 +99,14 @@ def _lower_for(backend: Backend, request: Request, fit: Fit | None, donate: bool
     """The graph on the backend's device, with the decompositions that it wants."""
     usage = request.varying, request.outputs, request.dead_inputs
     symbols = fit.symbols.examples if fit else ()
-    lowered = lower(request.program, request.numbers, *usage, donate, symbols)
+    lowered = lower(request.program, request.numbers, *usage, donate, symbols, request.left)
     device, devices = request.devices
     graph = dataclasses.replace(lowered.graph, device=device, devices=devices)
     if not fit and backend.decompositions():
         # Its tracer takes a second to import.
         from torch_lazy.backends.decompose import decompose
 
-        graph = decompose(graph, backend)
-    elif fit and not all(map(backend.supports, graph.nodes)):
+        graph = decompose(graph, backend, keep=lowered.left)
+    elif fit and not all(map(_supports(backend, lowered), graph.nodes)):
         raise NotPolynomial("the backend lacks one of the graph's ops")
     return dataclasses.replace(lowered, graph=graph)

@@ -53,13 +53,15 @@ def compiled_form(
         return None
     setting = _setting(backend)
     if entry.standing.setting != setting or entry.family.standing.setting != setting:
-        _switch_to(setting, entry, _compiler(backend, executor))
+        _switch_to(setting, entry, compiler_for(backend, executor))
     if background.ended:
         background.finish_ended()
 
     compiled = _at_hand(entry, tape, waits)
+    if compiled is not None and _is_rejected(compiled):
+        return None
     if compiled is None and waits:
-        return _compile_now(entry, tape, _compiler(backend, executor))
+        return _compile_now(entry, tape, compiler_for(backend, executor))
     if compiled is None:
         entry.is_candidate = _learn(entry, tape)
         if entry.misfit and not entry.is_candidate:
@@ -90,15 +92,15 @@ def after_run(entry: Entry, seconds: float, backend: Backend, executor: GraphExe
     # One shape that takes nearly all the time deserves code of its own.
     dominates = entry.sightings > 2 and own.cost > 0.75 * shared.cost
     if shared.cost >= price and not dominates and _suits_symbols(entry, backend):
-        _queue(entry, _compiler(backend, executor), symbolic=True)
+        _queue(entry, compiler_for(backend, executor), symbolic=True)
     # Each further shape must cost more, so that many shapes make no storm of compiles.
     elif entry.sightings > 1 and own.cost >= price * (1 + shared.static_compiles):
-        _queue(entry, _compiler(backend, executor), symbolic=False)
+        _queue(entry, compiler_for(backend, executor), symbolic=False)
 
 
 def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: GraphExecutor) -> None:
     """Queue what has repeated and has nothing compiled, whatever it has cost."""
-    compiler = _compiler(backend, executor)
+    compiler = compiler_for(backend, executor)
     for entry in sorted(entries, key=lambda each: -each.last_used):
         is_current = entry.standing.setting == _setting(backend)
         if not (is_current and entry.is_candidate) or backend in jobs.unavailable:
@@ -113,7 +115,17 @@ def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: GraphEx
             _queue(entry, compiler, symbolic=False)
 
 
-def _compiler(backend: Backend, executor: GraphExecutor) -> Compiler:
+def compile_again(entry: Entry, compiler: Compiler) -> None:
+    """After a mismatch. Where cuts wait for the compiler, the next one does it."""
+    if config.compile != "blocking" and entry.standing.setting == _setting(compiler.backend):
+        _queue(entry, compiler, symbolic=False)
+
+
+def _is_rejected(compiled: Compiled) -> bool:
+    return compiled.verdict.is_wrong and config.check != "on"
+
+
+def compiler_for(backend: Backend, executor: GraphExecutor) -> Compiler:
     factory = factory_named(config.backend)
     is_portable = (
         serializes(backend)
@@ -136,11 +148,18 @@ def _switch_to(setting: object, entry: Entry, compiler: Compiler) -> None:
     )
     if is_new and compiler.backend.accepts_sizes:
         stored = (_stored(entry, compiler, variant) for variant in range(jobs.STORED_VARIANTS))
-        family.standing.compiled = [*filter(None, itertools.takewhile(bool, stored))]
+        found = [*filter(None, itertools.takewhile(bool, stored))]
+        family.standing.compiled = [each for each in found if not each.verdict.is_wrong]
+        if len(family.standing.compiled) < len(found):
+            family.standing.compiles_left = 0
     is_new = setting not in entry.standings
     entry.standing = entry.standings.setdefault(setting, Standing(setting, MAX_COMPILES_PER_GRAPH))
     if is_new and (own := _stored(entry, compiler, None)):
         entry.standing.compiled = [own]
+        family.standing.left |= own.plan.left
+        if own.verdict.is_wrong:
+            cause = f"graph {entry.number}: its executable gave wrong results in an earlier process"
+            journal.note("not compiled", cause, entry.cut_site)
 
 
 def _stored(entry: Entry, compiler: Compiler, variant: int | None) -> Compiled | None:
@@ -170,7 +189,7 @@ def _learn(entry: Entry, tape: Tape) -> bool:
         positions, slots = compiled.misfits(tape)
         entry.usage.unlike_compiled |= positions
         change = change or _change(entry, positions, slots)
-        if compiled.race.is_lost:
+        if compiled.race.is_lost or (compiled.plan.fit is None and _is_rejected(compiled)):
             return False
         stuck = positions & compiled.plan.varying  # Constants that cannot become inputs.
         helps &= stuck.isdisjoint(entry.usage.varying)
@@ -184,7 +203,8 @@ def _learn(entry: Entry, tape: Tape) -> bool:
 def _suits_symbols(entry: Entry, backend: Backend) -> bool:
     family = entry.family
     enough = len(family.examples) >= MEMBERS_TO_FIT
-    return backend.accepts_sizes and enough and family.standing.compiles_left > 0
+    is_whole = not jobs.left_in(entry, backend)  # Stages take no symbols.
+    return backend.accepts_sizes and enough and family.standing.compiles_left > 0 and is_whole
 
 
 def _queue(entry: Entry, compiler: Compiler, symbolic: bool) -> None:

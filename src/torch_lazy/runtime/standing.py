@@ -22,6 +22,8 @@ class Standing:
         """For a family: how many of its members have been compiled on their own."""
         self.disk_key: str | None = None
         """For a family: what the keys of all its members start with."""
+        self.left: frozenset[int] = frozenset()
+        """For a family: the positions of the instructions that the backend has failed on."""
 
     def give_up(self) -> None:
         self.compiled, self.compiles_left = [], 0

@@ -75,11 +75,11 @@ class Program:
             else:
                 yield item, [next(items) if isinstance(x, Layout) else None for x in item.operands]
 
-    def producers(self, slots: Iterable[int]) -> list[Instruction]:
-        """The instructions that these slots' final contents depend on, in order."""
+    def producers(self, slots: Iterable[int], before: int | None = None) -> list[Instruction]:
+        """The instructions that these slots depend on, at the end or `before` an instruction."""
         needed = set(slots)
         kept = []
-        for each in reversed(self.instructions):
+        for each in reversed(self.instructions[:before]):
             if not needed.isdisjoint([*each.results, *each.written]):
                 kept.append(each)
                 needed.update(each.slots)

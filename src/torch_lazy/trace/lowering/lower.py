@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,8 @@ class Lowered:
     """Whether the last output says if all checks held. If not, donated inputs are unchanged."""
     borrowed: list[int]
     """The inputs, by position, that are donated because their buffers were dead."""
+    left: frozenset[Value] = frozenset()
+    """What the nodes make that stand for the instructions in `left`."""
 
 
 def lower(
@@ -52,6 +54,7 @@ def lower(
     dead_inputs: Collection[int],
     donate: bool,
     symbols: Sequence[int] = (),
+    left: Collection[int] = (),
 ) -> Lowered:
     """The pure graph that computes the slots in `outputs`.
 
@@ -59,9 +62,13 @@ def lower(
     `symbols` has an example of each symbol in the program's sizes.
     """
     lowering = _Lowering(Builder(symbols), program, numbers, varying)
-    for instruction in program.instructions:
+    marked: set[Value] = set()
+    for position, instruction in enumerate(program.instructions):
+        first = len(lowering.b.nodes)
         lowering.run(instruction)
-    return lowering.finish(sorted(outputs), dead_inputs, donate)
+        if position in left:
+            marked.update(values_in([node.results for node in lowering.b.nodes[first:]]))
+    return replace(lowering.finish(sorted(outputs), dead_inputs, donate), left=frozenset(marked))
 
 
 class _Lowering:

@@ -5,13 +5,12 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from torch_lazy.backends.registry import current_backend
-from torch_lazy.config import config
+from torch_lazy.runtime.compiling import Compiler
 from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.snapshot import Snapshot
 
@@ -21,6 +20,7 @@ import base64
 import importlib
 import io
 import sys
+import tempfile
 from cmath import inf, infj, nan, nanj
 
 import torch
@@ -32,6 +32,8 @@ import torch_lazy
 torch_lazy.config.backend = {backend!r}
 torch_lazy.config.compile = "blocking"
 torch_lazy.config.check = "off"
+# The usual cache may hold this graph with the op left to PyTorch.
+torch_lazy.config.cache_dir = (empty_cache := tempfile.TemporaryDirectory()).name
 
 
 def window(base, dtype, size, stride, offset, conj, neg):
@@ -63,16 +65,17 @@ print("The backend agrees with eager.")
 def write(
     snapshot: Snapshot,
     inputs: list[torch.Tensor],
-    allowed: Sequence[tuple[float, float]],
+    allowed: Iterable[tuple[float, float]],
     description: str,
+    compiler: Compiler,
 ) -> str:
     """Gives the path of a new file in the temporary folder."""
     saved = io.BytesIO()
     torch.save(inputs, saved)
     script = _TEMPLATE.format(
         description=description,
-        set_up=_set_up(),
-        backend=config.backend,
+        set_up=_set_up(compiler),
+        backend=compiler.name,
         body="\n".join(f"    {line}" for line in _statements(snapshot)),
         data=base64.b64encode(saved.getvalue()).decode(),
         tolerances=list(allowed),
@@ -83,9 +86,9 @@ def write(
     return path
 
 
-def _set_up() -> str:
+def _set_up(compiler: Compiler) -> str:
     """Registers the backend, if it is not built in and its class can be imported."""
-    kind = type(current_backend())
+    kind = type(compiler.backend)
     module = sys.modules[kind.__module__]
     if kind.__module__.startswith("torch_lazy."):
         return ""
@@ -99,7 +102,7 @@ def _set_up() -> str:
     return (
         f"sys.path.append({folder!r})\n"
         f"backend = getattr(importlib.import_module({kind.__module__!r}), {kind.__qualname__!r})\n"
-        f"torch_lazy.register_backend({config.backend!r}, backend)"
+        f"torch_lazy.register_backend({compiler.name!r}, backend)"
     )
 
 

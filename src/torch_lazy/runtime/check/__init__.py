@@ -1,0 +1,1 @@
+"""Comparing an executable with the interpreter before it is trusted, and blaming an op."""

@@ -1,0 +1,158 @@
+"""Running a tape both ways, compiled and then interpreted, in about the memory of one."""
+
+import errno
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torch_lazy.backends import spares, steady
+from torch_lazy.backends.base import Executable
+from torch_lazy.runtime.check import closeness, referee
+from torch_lazy.runtime.check.replay import replay
+from torch_lazy.runtime.check.stash import IN_MEMORY_BYTES, Stash, pieces_of
+from torch_lazy.runtime.compiled import Compiled
+from torch_lazy.runtime.interpreter import run_instruction
+from torch_lazy.runtime.memory import is_out_of_memory
+from torch_lazy.runtime.residence import bring_home, fetch
+from torch_lazy.trace.buffer import Resident
+from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.tape import Tape
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Trial:
+    """One comparison. After a mismatch it holds all that is needed to run the ops again."""
+
+    def __init__(self, program: Program, tape: Tape) -> None:
+        self.program, self.numbers, self.device = program, list(tape.numbers), tape.device
+        self.outputs = {slot for slot in program.changed if tape.buffers[slot]() is not None}
+        self.has_passed = False
+        self.mismatch: str | None = None
+        self.wrong_slot: int | None = None
+        self.obstacle: str | None = None
+        """The lack of memory or of disk space that left the comparison without a verdict."""
+        self.is_too_large_to_interpret = False
+        self._before, self._got = Stash(program.layouts), Stash(program.layouts)
+        self._inputs: dict[int, Any] = dict(tape.values)
+        """Those that the stash lacks."""
+
+    def run(
+        self, compiled: Compiled, tape: Tape, execute: Callable[[Executable, Sequence[Any]], Any]
+    ) -> bool:
+        """Settle the tape with the interpreter's values. If False, it is pending as it was."""
+        written = set(self.program.changed).intersection(tape.values)
+        dead = {slot for slot in tape.values if tape.buffers[slot]() is None}
+        is_small = sum(self.program.layouts[x].nbytes for x in tape.values) <= IN_MEMORY_BYTES
+        try:
+            self._save([*tape.values] if is_small else written | dead)
+            if not self._run_compiled(compiled, tape, execute, written | dead):
+                return False
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                raise
+            self.obstacle = str(error)
+            return False
+        try:
+            wanted = self._interpret(tape, dead)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
+            self._put_back(tape, written | dead)
+            if is_out_of_memory(error):
+                self.obstacle, self.is_too_large_to_interpret = str(error), self.mismatch is None
+            else:
+                self._find(f"it missed an error: {error}")
+            return False
+        tape.values.update(wanted)
+        tape.settle()
+        try:
+            self._judge(wanted)
+        except Exception as error:
+            if not (is_out_of_memory(error) or isinstance(error, OSError)):
+                raise
+            self.obstacle, self.mismatch = str(error), None
+        return True
+
+    def load(self, slot: int) -> torch.Tensor:
+        """An input as it was. What the program writes is a new copy."""
+        return self._before.load(slot) if slot in self._before else self._read(self._inputs, slot)
+
+    def step(self, instruction: Instruction, values: dict[int, Any]) -> None:
+        run_instruction(instruction, self.program.layouts, values, self.numbers)
+
+    def _read(self, values: dict[int, Any], slot: int) -> torch.Tensor:
+        data = values[slot]
+        return fetch(data, self.program.layouts[slot]) if isinstance(data, Resident) else data
+
+    def _save(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self._before.put(slot, self._read(self._inputs, slot))
+            del self._inputs[slot]
+
+    def _run_compiled(
+        self, compiled: Compiled, tape: Tape, execute: Callable[..., Any], at_stake: set[int]
+    ) -> bool:
+        """Stash the executable's results, and undo its writes. False if its own checks failed."""
+        try:
+            results, passed = compiled.try_on(tape, execute)
+            for slot in self.outputs if passed else ():
+                self._got.put(slot, self._read(results, slot))
+        finally:
+            results = {}
+            self._put_back(tape, at_stake)
+        for slot, data in tape.values.items():
+            if slot in self._inputs:
+                self._inputs[slot] = data  # It may have moved to the backend.
+            elif slot in at_stake or isinstance(data, Resident):
+                continue
+            elif not self._before.holds(slot, data):
+                self._put_back(tape, {slot})
+                self.mismatch = "it overwrote an input that was not donated"
+        return passed
+
+    def _put_back(self, tape: Tape, slots: set[int]) -> None:
+        steady.forget(map(tape.values.get, slots))
+        for slot in slots:
+            if isinstance(data := tape.values.get(slot), torch.Tensor):
+                self._before.restore(slot, data)
+            else:
+                tape.values[slot] = self._before.load(slot)
+
+    def _interpret(self, tape: Tape, dead: set[int]) -> dict[int, torch.Tensor]:
+        layouts = self.program.layouts
+
+        def take(slot: int) -> torch.Tensor:
+            data = tape.values.pop(slot) if slot in dead else tape.values[slot]
+            return bring_home(data, layouts[slot]) if isinstance(data, Resident) else data
+
+        spares.release(sum(layout.nbytes for layout in layouts))
+        return dict(replay(self.program.instructions, take, self.step, self.outputs))
+
+    def _judge(self, wanted: dict[int, torch.Tensor]) -> None:
+        def before(slot: int) -> Iterator[torch.Tensor] | None:
+            return self._before.pieces(slot) if slot in self._before else None
+
+        def measure(slot: int, pieces: Iterable[torch.Tensor]) -> closeness.Distance:
+            return closeness.distance(pieces, wanted[slot], before(slot))
+
+        if self.mismatch is not None:
+            return self._find(self.mismatch)
+        distances = {slot: measure(slot, self._got.pieces(slot)) for slot in wanted}
+        wrong = referee.unexcused(
+            {slot: each for slot, each in distances.items() if each.worst > 1},
+            self.program,
+            self.numbers,
+            self.load,
+            lambda slot, data: measure(slot, pieces_of(data)),
+        )
+        self.has_passed = not wrong
+        if wrong:
+            slot = self.wrong_slot = wrong[0]
+            self._find(closeness.describe(self._got.pieces(slot), wanted[slot], before(slot)))
+
+    def _find(self, mismatch: str) -> None:
+        """The program goes on, and may write the inputs that the search for the op needs."""
+        self.mismatch = mismatch
+        self._save([*self._inputs])
