@@ -47,12 +47,12 @@ def load(key: str, program: Program, compiler: Compiler) -> Compiled | None:
     """What the disk has under this key. An entry that will not load is as good as none."""
     if (entry := disk_cache.load(key)) is not None:
         with contextlib.suppress(Exception):
-            data, passed, is_wrong = pickle.loads(entry)
+            data, passed, *fault = pickle.loads(entry)
             compiled = _revived(pickle.loads(data), program, compiler)
             compiled.origin = key, hashlib.sha256(data).digest()
             # A checked run gives the interpreter's bits, so each process must check the same runs.
             passed = set() if torch.are_deterministic_algorithms_enabled() else passed
-            compiled.verdict = Verdict(passed, is_wrong)
+            compiled.verdict = Verdict(passed, *fault)
             return compiled
     return None
 
@@ -64,7 +64,11 @@ def store_verdict(compiled: Compiled) -> None:
     (key, digest), verdict = compiled.origin, compiled.verdict
     data = pickle.loads(entry)[0]
     if hashlib.sha256(data).digest() == digest:
-        disk_cache.store(key, pickle.dumps((data, verdict.passed, verdict.is_wrong)))
+        disk_cache.store(key, _entry(data, verdict))
+
+
+def _entry(data: bytes, verdict: Verdict) -> bytes:
+    return pickle.dumps((data, verdict.passed, verdict.is_wrong, verdict.to_leave))
 
 
 def obtain(request: Request, key: str | None, compiler: Compiler) -> Compiled:
@@ -73,7 +77,7 @@ def obtain(request: Request, key: str | None, compiler: Compiler) -> Compiled:
         return _compile(request, None, compiler)
     with disk_cache.reserved(key):
         found = load(key, request.program, compiler)
-        if found is not None and found.serves(request):
+        if found is not None and found.serves(request) and not found.verdict.to_leave:
             metrics.increment("DiskCacheHit", len(found.plan.graphs))
             return found
         return _compile(request, key, compiler)
@@ -91,7 +95,7 @@ def _compile(request: Request, key: str | None, compiler: Compiler) -> Compiled:
             data = _serialized(plan, executables, backend) if key else None
         compiled = Compiled(compiler.name, backend, plan, executables, request.program)
     if key and data is not None:
-        disk_cache.store(key, pickle.dumps((data, set(), False)))
+        disk_cache.store(key, _entry(data, compiled.verdict))
         compiled.origin = key, hashlib.sha256(data).digest()
     return compiled
 

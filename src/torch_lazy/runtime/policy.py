@@ -155,9 +155,9 @@ def _switch_to(setting: object, entry: Entry, compiler: Compiler) -> None:
     is_new = setting not in entry.standings
     entry.standing = entry.standings.setdefault(setting, Standing(setting, MAX_COMPILES_PER_GRAPH))
     if is_new and (own := _stored(entry, compiler, None)):
-        entry.standing.compiled = [own]
-        family.standing.left |= own.plan.left
-        if own.verdict.is_wrong:
+        entry.standing.compiled = [] if own.verdict.to_leave else [own]
+        family.standing.left |= own.plan.left | own.verdict.to_leave
+        if own.verdict.is_wrong and not own.verdict.to_leave:
             cause = f"graph {entry.number}: its executable gave wrong results in an earlier process"
             journal.note("not compiled", cause, entry.cut_site)
 

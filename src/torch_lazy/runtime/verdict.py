@@ -12,6 +12,8 @@ class Verdict:
     passed: set[tuple[int, ...]] = field(default_factory=set)
     """The values of the symbols in each run that agreed. They are () for fixed sizes."""
     is_wrong: bool = False
+    to_leave: frozenset[int] = frozenset()
+    """If it is wrong: the instructions that its successor is to leave to PyTorch, if any."""
     waived: set[tuple[int, ...]] = field(default_factory=set)
     """The sizes at which the interpreter ran out of memory. These are not stored."""
 

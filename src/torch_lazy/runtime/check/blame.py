@@ -130,8 +130,9 @@ class Inquiry:
         can_mend &= self.is_symbolic or standing.compiles_left > 0
         if self.is_symbolic:  # Its members are compiled one by one from now on.
             standing.compiles_left = 0
-        if self.is_symbolic or not can_mend:
-            compiling.store_verdict(self.compiled)
+        if can_mend:
+            verdict.to_leave = jobs.left_in(entry, self.compiler.backend)
+        compiling.store_verdict(self.compiled)
         if self.is_symbolic or can_mend:
             standing.compiled = [x for x in standing.compiled if x.verdict is not verdict]
             policy.compile_again(entry, self.compiler)

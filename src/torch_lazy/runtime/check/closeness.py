@@ -103,7 +103,7 @@ def _widened(piece: torch.Tensor) -> torch.Tensor:
 
 
 def _typical(piece: torch.Tensor) -> float:
-    """The median size, which a mask's huge values do not move. Zeros are left out."""
+    """A size that nine tenths exceed, so a mask's huge values do not count. Nor do zeros."""
     sample = piece[:: len(piece) // _SAMPLES | 1].abs()
     sample = sample[(sample > 0) & (sample < math.inf)]
-    return float(sample.median()) if len(sample) else 0.0
+    return float(sample.kthvalue(len(sample) // 10 + 1).values) if len(sample) else 0.0

@@ -6,7 +6,9 @@ shows where and how far it rounds, and its result is moved by a random multiple 
 such runs move as far as the backend did is ill-conditioned, and no evidence against it.
 """
 
+import itertools
 import math
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -77,6 +79,7 @@ class _Perturbed:
         noise = torch.empty(_NOISE_LENGTH, dtype=torch.float32).uniform_(-1, 1, generator=generator)
         self.noise = (-noise if run % 2 else noise).to(hardware.device)
         self.garbage = run % 2
+        self.seeds: dict[int, int] = {}
 
     def __call__(self, instruction: Instruction, values: dict[int, Any]) -> None:
         signature = instruction.signature
@@ -84,15 +87,23 @@ class _Perturbed:
         family = signature.operator.family
         precise = None if family in _PRODUCTS else _in_second_precision(instruction, operands)
         returned = call(signature, operands)
-        results = _changed(instruction, operands, returned)
+        results, seed = _changed(instruction, operands, returned), self._seed(instruction)
         for i, result in enumerate(results):
             if family in UNINITIALISED:
                 is_nan = self.garbage and (result.is_floating_point() or result.is_complex())
                 result.fill_(math.nan if is_nan else self.garbage)
             elif result.dtype in _SECOND_PRECISION and result.numel():
                 other = precise[i] if precise and precise[i].shape == result.shape else None
-                self._move(result, other, instruction.first_number + i)
+                self._move(result, other, seed + i)
         store(signature.returns, returned, values, instruction.results.start)
+
+    def _seed(self, instruction: Instruction) -> int:
+        """A computation that is repeated gets the same errors, as it does from any compiler."""
+        sources = [self.seeds.get(slot, slot) for slot in instruction.slots]
+        call = instruction.signature.operator.name, sources, instruction.numbers_in(self.numbers)
+        seed = zlib.crc32(repr(call).encode())
+        self.seeds.update(zip((*instruction.results, *instruction.written), itertools.count(seed)))
+        return seed
 
     def _move(self, result: torch.Tensor, other: torch.Tensor | None, seed: int) -> None:
         real = result.dtype.to_real()
