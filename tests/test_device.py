@@ -1,10 +1,13 @@
 """The device itself: tensors, transfers, reads, errors at the call, fallbacks."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAZY, assert_matches_eager, assert_same, count, fallbacks, ramp, run_script
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_lazy
 from torch_lazy import mark_step
@@ -235,6 +238,35 @@ def test_the_default_dtype_is_the_one_at_the_call(backend):
         return before, during
 
     assert_matches_eager(program, rtol=0, atol=0)
+
+
+def test_a_storage_that_is_weakly_held_or_marked_is_not_reborn():
+    x = torch.ones(3).to(LAZY)
+    results = [x * 2, x * 3, x * 4]
+    in_cpp = StorageWeakRef(results[0].untyped_storage())
+    in_python = weakref.ref(results[1].untyped_storage())
+    results[2].untyped_storage().mark = True
+    del results
+    torch_lazy.mark_step()
+    later = [(x * 5).untyped_storage() for _ in range(3)]
+    assert in_cpp.expired() and in_python() is None
+    assert not any(hasattr(each, "mark") for each in later)
+
+
+def test_a_float_argument_is_keyed_with_its_sign(backend):
+    def program(device):
+        x = torch.tensor([torch.nan]).to(device)
+        return 1 / x.nan_to_num(0.0), 1 / x.nan_to_num(-0.0)
+
+    assert_matches_eager(program)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_a_loaders_worker_that_sends_lazy_tensors_raises_here(batch_size):
+    data = torch.utils.data.TensorDataset(torch.ones(4, 2).to(LAZY))
+    loader = torch.utils.data.DataLoader(data, batch_size, num_workers=1, timeout=60)
+    with pytest.raises(NotImplementedError, match="keep the dataset on the CPU"):
+        list(loader)
 
 
 def test_a_held_storage_is_not_reused():

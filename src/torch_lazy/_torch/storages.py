@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 _C: Any = torch._C
 
@@ -35,6 +37,31 @@ def override(owner: type, name: str, method: Callable[..., Any]) -> None:
         return (method if _is_lazy(self) else original)(self, *args, **kwargs)
 
     setattr(owner, name, wrapper)
+
+
+def mark_weakly_held() -> None:
+    """C++ counts a `StorageWeakRef` where Python cannot see it, so it leaves an attribute."""
+    original = torch.UntypedStorage._weak_ref
+
+    def weak_ref(storage: Any) -> Any:
+        storage.is_weakly_held = True
+        return original(storage)
+
+    override(torch.UntypedStorage, "_weak_ref", weak_ref)
+
+
+def fail_on_arrival(refuse: Callable[..., Any]) -> None:
+    """Have a lazy storage that a loader's worker sends call `refuse` in the process that gets it.
+
+    The worker pickles on a thread whose errors nobody hears of, and the loader would wait for ever.
+    """
+
+    def reduce(storage: Any) -> Any:
+        if _is_lazy(storage) and torch.utils.data.get_worker_info() is not None:
+            return refuse, ()
+        return reductions.reduce_storage(storage)
+
+    ForkingPickler.register(torch.UntypedStorage, reduce)
 
 
 def override_constructor(construct: Callable[..., Any]) -> None:

@@ -1,12 +1,16 @@
 """What the device does at other moments than an op's call."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_lazy._torch import patches
-from torch_lazy.runtime import executor, journal, pacing
+from torch_lazy import worker
+from torch_lazy._torch import flags, patches
+from torch_lazy.backends import hardware
+from torch_lazy.runtime import cutting, executor, journal, pacing
 from torch_lazy.trace.sites import user_line
 from torch_lazy.trace.tape import Tape, lock, tapes
 
@@ -15,6 +19,20 @@ def install() -> None:
     Tape.when_full = cut_full_tape
     register_optimizer_step_post_hook(_cut_before_next_op)
     patches.on_manual_seed(lambda seed: executor.current_executor().set_seed(seed))
+    flags.around_changes(_nothing_pending)
+    hardware.before_gpu_use.append(flags.include_gpu)
+
+
+@contextlib.contextmanager
+def _nothing_pending() -> Iterator[None]:
+    """Run each op under the flags of its call. A kernel or a compiler that sets one cannot cut."""
+    if worker.local.worker is not None:
+        yield
+        return
+    with lock:
+        for tape in [] if cutting.depth else list(tapes.values()):
+            executor.cut(tape, journal.FLAG)
+        yield
 
 
 def cut_full_tape(tape: Tape) -> None:

@@ -80,6 +80,13 @@ def _refuse_sharing(storage: UntypedStorage, *args: Any) -> NoReturn:
     )
 
 
+def _refuse_batch() -> NoReturn:
+    raise NotImplementedError(
+        "a DataLoader's worker cannot send lazy tensors; keep the dataset on the CPU and call "
+        ".to('lazy') on each batch, or use num_workers=0"
+    )
+
+
 def install() -> None:
     methods: dict[str, Callable[..., Any]] = {
         "__delitem__": _refuse_deletion,
@@ -97,3 +104,5 @@ def install() -> None:
     for name, method in methods.items():
         storages.override(UntypedStorage, name, method)
     storages.override_constructor(_construct)
+    storages.mark_weakly_held()
+    storages.fail_on_arrival(_refuse_batch)

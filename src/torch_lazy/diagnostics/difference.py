@@ -111,6 +111,9 @@ def _compare(old: Instruction, new: Instruction) -> tuple[str, str] | None:
             return f"{where}, the value was {x!r}, is now {y!r}", _ARGUMENTS
     if a.default_dtype is not b.default_dtype:
         return f"the default dtype was {a.default_dtype}, is now {b.default_dtype}", _TYPES
+    for flag, now in b.flags.values.items():
+        if (was := a.flags.values.get(flag)) != now:
+            return f"PyTorch's flag {flag} was {was}, is now {now}", _ARGUMENTS
     return None
 
 

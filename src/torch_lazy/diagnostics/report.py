@@ -12,6 +12,7 @@ from torch_lazy.trace.tape import lock
 _FIXES_BY_CAUSE = {
     journal.READ: "Read the value after the step, with add_step_closure, or keep it on the device.",
     journal.LONG_TAPE: "Call mark_step() once in each iteration, for a smaller graph.",
+    journal.FLAG: "Ops run under the flags of their call. Set each flag once, before the loop.",
     policy.DETERMINISTIC: 'Set config.compile = "blocking", which is deterministic.',
 }
 _FIXES = {

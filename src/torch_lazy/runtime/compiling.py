@@ -15,7 +15,9 @@ import torch
 from torch_lazy import metrics, worker
 from torch_lazy._torch.modes import no_user_modes
 from torch_lazy._torch.pickling import dumps
+from torch_lazy.backends import settings
 from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.settings import Settings
 from torch_lazy.runtime import disk_cache
 from torch_lazy.runtime.compiled import Compiled
 from torch_lazy.runtime.plan import Plan, Request, make_plan
@@ -89,7 +91,7 @@ def _compile(request: Request, key: str | None, compiler: Compiler) -> Compiled:
         compiled = _revived(pickle.loads(data), request.program, compiler)
         metrics.increment("BackendCompile", len(compiled.plan.graphs))
     else:
-        with no_user_modes():
+        with no_user_modes(), settings.compiling_under(_settings_of(request)):
             plan = make_plan(request, backend)
             executables = [_compile_graph(graph, compiler) for graph in plan.graphs]
             data = _serialized(plan, executables, backend) if key else None
@@ -98,6 +100,11 @@ def _compile(request: Request, key: str | None, compiler: Compiler) -> Compiled:
         disk_cache.store(key, _entry(data, compiled.verdict))
         compiled.origin = key, hashlib.sha256(data).digest()
     return compiled
+
+
+def _settings_of(request: Request) -> Settings:
+    (default_dtype,), (flags,) = request.program.default_dtypes, request.program.flags
+    return Settings(torch.get_num_threads(), default_dtype, flags)
 
 
 def _compile_graph(graph: Any, compiler: Compiler) -> Executable:
@@ -127,7 +134,7 @@ def _ask_worker(request: Request, compiler: Compiler) -> bytes | None:
         job = dumps(compiler.factory), dumps(request)
     except (pickle.PicklingError, AttributeError, TypeError):  # Such as a lambda.
         return None
-    setting = compiler.backend.cache_key(), torch.get_num_threads()
+    setting = compiler.backend.cache_key(), _settings_of(request)
     try:
         return worker.local.worker.call(dumps(functools.partial(_in_worker, *job, *setting)))
     except NotPortable:
@@ -139,14 +146,13 @@ def _backend_from(factory: bytes) -> Backend:
     return pickle.loads(factory)()
 
 
-def _in_worker(factory: bytes, pickled_request: bytes, cache_key: str, threads: int) -> bytes:
-    torch.set_num_threads(threads)
+def _in_worker(factory: bytes, pickled_request: bytes, cache_key: str, users: Settings) -> bytes:
+    users.apply()
     try:
         # The backend or a custom op may exist only in the user's process.
         backend, request = _backend_from(factory), pickle.loads(pickled_request)
     except Exception as error:
         raise NotPortable from error
-    torch.set_default_dtype(*request.program.default_dtypes)
     if backend.cache_key() != cache_key:  # The user has configured it in code.
         raise NotPortable
     with no_user_modes():

@@ -39,6 +39,9 @@ cache = GraphCache()
 observers: list[Callable[[Entry, Tape], Callable[[bool], None] | None]] = []
 """Each sees a tape before it runs. What it returns is then told whether that run was compiled."""
 
+depth = 0
+"""How many tapes are being compiled or run, by the thread that holds their lock."""
+
 _interpreted_runs = metrics.counter("ExecuteInterpreted")
 _compiled_runs = metrics.counter("ExecuteCompiled")
 _seed = 0
@@ -53,6 +56,7 @@ def offer_seed(seed: int) -> None:
 
 def cut(tape: Tape, executor: GraphExecutor, cause: str, site: str | None = None) -> None:
     """Run everything pending on a tape."""
+    global depth
     with lock:
         # It repeats if a signal's handler returns, or one or a finalizer records meanwhile.
         while tape.code:
@@ -68,7 +72,11 @@ def cut(tape: Tape, executor: GraphExecutor, cause: str, site: str | None = None
                 tape.release_shells()
                 entry = cache.entry_for(tape, executor_key, site)
             afterwards = [observer(entry, tape) for observer in observers]
-            compiled = _run_somehow(entry, tape, backend, executor)
+            depth += 1
+            try:
+                compiled = _run_somehow(entry, tape, backend, executor)
+            finally:
+                depth -= 1
             _report(entry, cause, site, time.perf_counter() - start, compiled)
             for finish in filter(None, afterwards):
                 finish(compiled is not None)

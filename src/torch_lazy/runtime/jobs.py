@@ -1,5 +1,6 @@
 """One compile of a graph or of its family, from the request to the swap."""
 
+import contextvars
 import dataclasses
 import hashlib
 import time
@@ -40,7 +41,10 @@ class Job:
         variant = len(self.standing.compiled)
         if variant >= STORED_VARIANTS:  # Models that differ only in width are of one family.
             variant = hash(tuple(entry.integers)) % STORED_VARIANTS
+        entry.family.standing.disk_key = None  # The backend's settings may have changed since.
         self._key = disk_key(entry, compiler, variant if symbolic else None)
+        # Inductor's config is in context variables. The compile must see what the key saw.
+        self._context = contextvars.copy_context()
         self._compiled: Compiled | None = None
         self._seconds = 0.0
         self._uncompiled: list[tuple[int, str]] = []
@@ -55,7 +59,7 @@ class Job:
         with journal.span("compiling", self.entry.number):
             # Made only now, with all that has been learnt while the job was waiting.
             request = request_for(self.entry, self.compiler.backend, self.symbolic)
-            self._compiled = self._obtain(request)
+            self._compiled = self._context.run(self._obtain, request)
         self._seconds = time.perf_counter() - start
 
     def _obtain(self, request: Request) -> Compiled:
@@ -209,7 +213,7 @@ def disk_key(entry: Entry, compiler: Compiler, variant: int | None) -> str | Non
                 "devices": (config.device_type, _devices(backend, entry.ordinal)),
                 "backend": (compiler.name, type(backend).__qualname__, backend.cache_key()),
                 "executor": family.executor_key,
-                "threads and determinism": family.standing.setting[1:],
+                "threads and flags": family.standing.setting[1:],
             }
         )
     if variant is not None:

@@ -21,6 +21,7 @@ OPTIMIZER = "optimizer.step()"
 SYNCHRONIZE = "synchronize"
 COLLECTIVE = "a collective"
 READ = "a read"
+FLAG = "a change of one of PyTorch's flags"
 LONG_TAPE = "the limit on pending ops and uploads"
 PLANNED = frozenset({MARK_STEP, OPTIMIZER, SYNCHRONIZE, COLLECTIVE})
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_lazy import metrics
+from torch_lazy._torch import flags
 from torch_lazy.backends.base import Backend, BackendUnavailable, serializes
 from torch_lazy.backends.registry import factory_named
 from torch_lazy.config import config
@@ -44,7 +45,8 @@ def compiled_form(
     entry.race, entry.is_candidate = None, False
     if backend in jobs.unavailable or tape.done or tape.has_poisoned_input():
         return None
-    if entry.program.default_dtypes != {torch.get_default_dtype()}:
+    program = entry.program
+    if program.default_dtypes != {torch.get_default_dtype()} or program.flags != {flags.current}:
         return None
     waits = config.compile == "blocking" or not backend.may_interpret
     if not waits and torch.are_deterministic_algorithms_enabled():
@@ -102,7 +104,8 @@ def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: GraphEx
     """Queue what has repeated and has nothing compiled, whatever it has cost."""
     compiler = compiler_for(backend, executor)
     for entry in sorted(entries, key=lambda each: -each.last_used):
-        is_current = entry.standing.setting == _setting(backend)
+        # A graph's flags are its own, and need not be today's.
+        is_current = (entry.standing.setting or ())[:2] == _setting(backend)[:2]
         if not (is_current and entry.is_candidate) or backend in jobs.unavailable:
             continue
         _switch_to(entry.standing.setting, entry, compiler)
@@ -117,7 +120,7 @@ def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: GraphEx
 
 def compile_again(entry: Entry, compiler: Compiler) -> None:
     """After a mismatch. Where cuts wait for the compiler, the next one does it."""
-    if config.compile != "blocking" and entry.standing.setting == _setting(compiler.backend):
+    if config.compile != "blocking" and entry.standing.setting[0] is compiler.backend:
         _queue(entry, compiler, symbolic=False)
 
 
@@ -135,8 +138,8 @@ def compiler_for(backend: Backend, executor: GraphExecutor) -> Compiler:
     return Compiler(config.backend, backend, executor, factory if is_portable else None)
 
 
-def _setting(backend: Backend) -> tuple[Backend, int, bool]:
-    return backend, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+def _setting(backend: Backend) -> tuple[Backend, int, flags.Flags]:
+    return backend, torch.get_num_threads(), flags.current
 
 
 def _switch_to(setting: object, entry: Entry, compiler: Compiler) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import Kernel
 from torch_lazy.trace import recorder, sites
 from torch_lazy.trace.body import Body, body_for
@@ -45,6 +46,7 @@ class Batcher:
             return None
         key = (
             torch.get_default_dtype(),
+            flags.current,
             recorder.generation,
             *map(_ordinal_of, buffers),
             *map(_dtype_of, flat),

@@ -107,7 +107,7 @@ def _of_signature(signature: Signature) -> tuple[Any, tuple[int, ...]]:
     layouts = form_of(signature.operands), form_of(signature.returns)
     for position in _size_positions(operator):
         arguments[position] = masked(arguments[position])
-    form = operator.op.name(), signature.default_dtype, layouts, arguments
+    form = operator.op.name(), signature.default_dtype, signature.flags.digest, layouts, arguments
     signature.parts = repr(form), tuple(integers)
     return signature.parts
 

@@ -184,6 +184,8 @@ def _parameter(family: str, argument: Any) -> Parameter:
     type_name = str(argument.real_type)
     if "Tensor" in type_name:
         kind = Kind.TENSOR_LIST if type_name.startswith("List") else Kind.TENSOR
+    elif "float" in type_name or "complex" in type_name:
+        kind = Kind.KEYED_SCALAR
     elif "List" in type_name:
         kind = Kind.LIST
     elif "number" in type_name:

@@ -71,7 +71,8 @@ class Pattern:
             arguments.append([each.shape[1:2] for each in layouts[:4]])
         self._signature = signature
         self._sizes: list[Any] = list(numbering)
-        self._key: Any = operator, signature.default_dtype, *operands, repr(arguments)
+        settings = signature.default_dtype, signature.flags
+        self._key: Any = operator, *settings, *operands, repr(arguments)
         if min(self._sizes[2:], default=1) < 1:
             self._key = None
         elif operator.family == "cat":

@@ -59,6 +59,8 @@ class Program:
         self.changed = sorted(changed)
         """The slots that the program makes or writes."""
         self.default_dtypes = {each.signature.default_dtype for each in self.instructions}
+        self.flags = {each.signature.flags for each in self.instructions}
+        """A tape is cut before a flag changes, so only a change in mid-cut can make it two."""
 
     def _decode(self, items: Iterator[Any]) -> Iterator[tuple[Signature, list[Any]]]:
         """Each op and its operands' slots, with bodies spelled out. It notes the inputs too."""

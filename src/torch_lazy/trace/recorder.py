@@ -6,7 +6,7 @@ For `add.Tensor(self, other, *, alpha=1)` it is:
 
     def kernel(a0, a1, *, a2):
         ...  # `_DESCRIBE`, for a0 and for a1
-        key = (default_dtype(), t0, s0, r0, o0, t1, s1, r1, o1, a2.__class__)
+        key = (default_dtype(), flags.current, t0, s0, r0, o0, t1, s1, r1, o1, a2.__class__)
         return record(key, (a0, a1, a2), (b0, b1, None), (n0, n1, a2))
 """
 
@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import Kernel, op_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.trace import precedents, shapes
@@ -204,7 +205,7 @@ def _describe_with_bits(value: Any) -> tuple[Any, Buffer | None, Any]:
 
 def _source(operator: Operator) -> str:
     """Built from positions alone: no text of the schema's goes into it."""
-    header, body, keys, buffers, numbers = [], [], ["default_dtype()"], [], []
+    header, body, keys, buffers, numbers = [], [], ["default_dtype(), flags.current"], [], []
     for i, parameter in enumerate(operator.parameters):
         if parameter.keyword_only and "*" not in header:
             header.append("*")
@@ -280,6 +281,7 @@ def _generate(namespace: dict[str, Any]) -> Kernel:
         namespace["describe"] = _describe_with_bits if operator.sees_lazy_bits else _describe
         namespace["not_tensors"] = _NOT_TENSORS
         namespace["default_dtype"] = torch.get_default_dtype
+        namespace["flags"] = flags
         module = compile(_source(operator), __file__, "exec")
         code = next(each for each in module.co_consts if isinstance(each, types.CodeType))
         parameters = operator.parameters

@@ -7,6 +7,7 @@ already, and a cut takes back each shell whose storage nobody else holds.
 
 import collections
 import sys
+import weakref
 
 import torch
 
@@ -27,7 +28,7 @@ _made = 0
 
 
 class Shell:
-    __slots__ = ("buffer", "home", "identity", "storage", "tensor")
+    __slots__ = ("attributes", "buffer", "home", "identity", "storage", "tensor")
 
     def __init__(self, layout: Layout, device: torch.device, home: list["Shell"] | None) -> None:
         self.home = home
@@ -35,6 +36,7 @@ class Shell:
         self.buffer = Buffer(layout, device)
         self.tensor = self.buffer.new_tensor()
         self.storage = self.tensor.untyped_storage()
+        self.attributes = vars(self.storage)
         self.identity = storage_identity(self.tensor)
 
 
@@ -66,15 +68,20 @@ def forget() -> None:
 
 
 def in_use(shells: list[Shell]) -> list[Shell]:
-    """Those whose storage another tensor or a Python variable holds."""
-    count_uses, count_references = storage_use_count, sys.getrefcount
-    unheld = _TENSOR_HOLDS + _PYTHON_HOLDS  # Neither count can be below its share.
-    return [x for x in shells if count_uses(x.identity) + count_references(x.storage) != unheld]
+    """Those whose storage anything else holds, even weakly, or has given an attribute."""
+    uses, references, weak = storage_use_count, sys.getrefcount, weakref.getweakrefcount
+    return [
+        x
+        for x in shells
+        # No count can be below its share of the sum.
+        if uses(x.identity) + references(x.storage) + weak(x.storage) + len(x.attributes) != _UNHELD
+    ]
 
 
-def _holds_of_a_new_shell() -> tuple[int, int]:
+def _holds_of_a_new_shell() -> int:
     shell = Shell(Layout.flat(1), torch.device("lazy", 0), None)
-    return storage_use_count(shell.identity), sys.getrefcount(shell.storage)
+    references = sys.getrefcount(shell.storage)
+    return int(storage_use_count(shell.identity)) + references + len(shell.attributes)
 
 
-_TENSOR_HOLDS, _PYTHON_HOLDS = _holds_of_a_new_shell()
+_UNHELD = _holds_of_a_new_shell()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_lazy import metrics
+from torch_lazy._torch import flags
 from torch_lazy.backends import hardware
 from torch_lazy.trace import op_tables
 from torch_lazy.trace.layout import Layout
@@ -32,6 +33,7 @@ class Signature:
         "can_fail",
         "counter",
         "default_dtype",
+        "flags",
         "homes",
         "limits",
         "only_updates_first",
@@ -51,6 +53,7 @@ class Signature:
         self.operator = operator
         self.counter = metrics.counter(f"lazy::{operator.family.rpartition('::')[2]}")
         self.default_dtype = torch.get_default_dtype()
+        self.flags = flags.current
         self.arguments: list[Any] = []
         """The constants, with a gap for each operand."""
         self.places: list[tuple[int, int | slice]] = []

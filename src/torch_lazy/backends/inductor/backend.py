@@ -4,16 +4,18 @@ import functools
 import marshal
 import os
 import pickle
+import shutil
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_lazy import worker
+from torch_lazy._torch import inductor_config
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import no_user_modes
 from torch_lazy._torch.pickling import dumps
-from torch_lazy.backends import hardware
+from torch_lazy.backends import hardware, settings
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
 from torch_lazy.backends.inductor import products
 from torch_lazy.backends.inductor.decompositions import improved
@@ -57,8 +59,9 @@ class InductorBackend(Backend):
         if worker.local.worker is None:
             return _loaded(_build(graph), graph)
         # Never on a thread beside the user's: Inductor patches PyTorch and rewinds its generator.
-        setting = torch.get_num_threads(), torch.get_default_dtype()
-        job = functools.partial(_build_in_worker, graph, *setting)
+        # A function, such as a custom pass, may not exist there.
+        chosen = {name: x for name, x in inductor_config.overrides().items() if not callable(x)}
+        job = functools.partial(_build_in_worker, graph, settings.of_this_compile(), chosen)
         return _loaded(worker.local.worker.call(dumps(job)), graph)
 
     def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
@@ -72,7 +75,7 @@ class InductorBackend(Backend):
         return _loaded(pickle.loads(payload), graph)
 
     def cache_key(self) -> str:
-        return _settings()
+        return repr((_variables(), inductor_config.overrides()))
 
     def devices(self) -> Sequence[Device]:
         return hardware.devices()
@@ -88,11 +91,13 @@ def _loaded(built: Built | Module, graph: Graph) -> Executable:
 
 
 @functools.cache
-def _settings() -> str:
-    """Inductor's variables, less those that change no code. It reads them once, as we do."""
+def _variables() -> list[tuple[str, str]]:
+    """Inductor's, less those that change no code. It reads them once, as we do."""
     ignored = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS")
     names = [x for x in os.environ if x.startswith("TORCHINDUCTOR_") and x not in ignored]
-    return repr([(name, os.environ[name]) for name in sorted(names)])
+    # A process whose compiler is missing builds nothing, and takes what the usual one has built.
+    compiler = [("CXX", path)] if (path := shutil.which(os.environ.get("CXX", ""))) else []
+    return [(name, os.environ[name]) for name in sorted(names)] + compiler
 
 
 def _build(graph: Graph) -> Built | Module:
@@ -128,10 +133,9 @@ def _build(graph: Graph) -> Built | Module:
     return Built(bytecode, library, kernels, code.constants, code.guards, donations, product)
 
 
-def _build_in_worker(graph: Graph, threads: int, default_dtype: torch.dtype) -> bytes:
-    torch.set_num_threads(threads)
-    torch.set_default_dtype(default_dtype)
-    with no_user_modes():
+def _build_in_worker(graph: Graph, users: settings.Settings, chosen: dict[str, Any]) -> bytes:
+    users.apply()
+    with no_user_modes(), inductor_config.overriding(chosen):
         return pickle.dumps(_build(graph))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.kernel_support import has_onednn, is_sole_user, onednn_linear
 from torch_lazy.backends.inductor.linking import load_library
@@ -144,7 +145,10 @@ def _product(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> 
 
 
 def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
-    """The routes round differently, and a choice by the clock is not repeatable."""
+    """The routes round differently, and a choice by the clock is not repeatable.
+
+    Only ATen's obeys a request for less precision.
+    """
     return (
         a.dtype is torch.float32
         and (
@@ -153,6 +157,7 @@ def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
         )
         and 1 in b.stride()
         and not torch.are_deterministic_algorithms_enabled()
+        and flags.current.is_full_precision
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_lazy import metrics
-from torch_lazy._torch import dynamo
+from torch_lazy._torch import dynamo, flags
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.config import config
@@ -184,6 +184,7 @@ class BridgedGraph:
             torch.is_autocast_enabled("lazy") and torch.get_autocast_dtype("lazy"),
             torch.backends.cuda.flash_sdp_enabled(),  # It is the switch for the CPU's kernel too.
             config.rng,
+            flags.current,
             recorder.generation,
         )
         for variant in self._variants.get(key, ()):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import contextvars
 import time
 import warnings
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class Inquiry:
         self.standing = entry.family.standing if self.is_symbolic else entry.standing
         self.request = jobs.request_like(compiled, entry, trial.numbers, trial.outputs)
         self.finding = trial.mismatch
+        self._context = contextvars.copy_context()
         self._steps = self._search()
         self._positions: Positions = ()
         self._probe: Compiled | None = None
@@ -63,7 +65,7 @@ class Inquiry:
     def run(self) -> None:
         with journal.span("compiling", self.entry.number):
             request = bisection.part_of(self.request, self._positions)[1]
-            self._probe = compiling.obtain(request, None, self.compiler)
+            self._probe = self._context.run(compiling.obtain, request, None, self.compiler)
 
     def abandon(self) -> None:
         _unfinished.discard(self)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy._torch.flags import Flags
 from torch_lazy.backends import hardware
 from torch_lazy.runtime.check.closeness import Distance
 from torch_lazy.runtime.check.replay import replay
@@ -93,8 +94,10 @@ class _Perturbed:
                 is_nan = self.garbage and (result.is_floating_point() or result.is_complex())
                 result.fill_(math.nan if is_nan else self.garbage)
             elif result.dtype in _SECOND_PRECISION and result.numel():
-                other = precise[i] if precise and precise[i].shape == result.shape else None
-                self._move(result, other, seed + i)
+                if precise and precise[i].shape == result.shape:
+                    self._move(result, _measured_error(result, precise[i]), seed + i)
+                else:
+                    self._move(result, _estimated_error(result, signature.flags), seed + i)
         store(signature.returns, returned, values, instruction.results.start)
 
     def _seed(self, instruction: Instruction) -> int:
@@ -105,28 +108,31 @@ class _Perturbed:
         self.seeds.update(zip((*instruction.results, *instruction.written), itertools.count(seed)))
         return seed
 
-    def _move(self, result: torch.Tensor, other: torch.Tensor | None, seed: int) -> None:
-        real = result.dtype.to_real()
-        if other is None:
-            error = _estimated_error(result)
-        elif real is torch.float64:
-            # The second run was the coarser, and its errors are as much larger as its steps.
-            error = (other - result).abs() * (other != result.to(other.dtype)) * 2.0**-29
-        else:
-            error = (other - result).abs()
+    def _move(self, result: torch.Tensor, error: torch.Tensor, seed: int) -> None:
         if not error.nan_to_num_(0, 0).any():
             return
         repeats = math.ceil(result.numel() / _NOISE_LENGTH)
         noise = self.noise.roll(seed * 7919 % _NOISE_LENGTH).repeat(repeats)[: result.numel()]
-        shift = error.mul_(noise.view(result.shape)).mul_(_GAIN[real])
+        shift = error.mul_(noise.view(result.shape)).mul_(_GAIN[result.dtype.to_real()])
         result.copy_(result + shift)
 
 
-def _estimated_error(result: torch.Tensor) -> torch.Tensor:
+def _measured_error(result: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    error = (other - result).abs()
+    if result.dtype.to_real() is not torch.float64:
+        return error
+    # The second run was the coarser, and its errors are as much larger as its steps.
+    return error.mul_(other != result.to(other.dtype)).mul_(2.0**-29)
+
+
+def _estimated_error(result: torch.Tensor, flags: Flags) -> torch.Tensor:
     """That of rounding the result, and that of a sum whose terms cancel. A zero is exact."""
     size = result.abs().nan_to_num_(0, 0)
     wide = torch.promote_types(size.dtype, torch.float32)
-    cancelled = size.mean(dtype=wide) * torch.finfo(wide).eps
+    step = torch.finfo(wide).eps
+    if size.dtype is torch.float32:  # TF32 and the like round each factor, but only once.
+        step = max(step, flags.product_epsilon * _GAIN[torch.bfloat16] / _GAIN[torch.float32])
+    cancelled = size.mean(dtype=wide) * step
     return (size.to(wide) * torch.finfo(size.dtype).eps).add_(cancelled).mul_(size > 0).div_(4)
 
 

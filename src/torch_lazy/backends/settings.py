@@ -1,0 +1,41 @@
+"""The settings of PyTorch's under which a graph was recorded, for the process that compiles it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from torch_lazy._torch import flags
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    threads: int
+    default_dtype: torch.dtype
+    flags: flags.Flags
+
+    def apply(self) -> None:
+        """Only in a worker."""
+        torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.default_dtype)
+        self.flags.apply()
+
+
+_local = threading.local()
+
+
+@contextlib.contextmanager
+def compiling_under(settings: Settings) -> Iterator[None]:
+    """By the time of a compile in the background, the user's thread may have set others."""
+    _local.settings = settings
+    try:
+        yield
+    finally:
+        _local.settings = None
+
+
+def of_this_compile() -> Settings:
+    own: Settings | None = getattr(_local, "settings", None)
+    return own or Settings(torch.get_num_threads(), torch.get_default_dtype(), flags.current)
