@@ -1,0 +1,160 @@
+"""Programs that a compiler, left to itself, gets wrong by how it rewrites or schedules them."""
+
+import functools
+import importlib.util
+
+import pytest
+import sweep_programs
+import torch
+import torch.nn.functional as F
+from helpers import CPU, LAZY, CheckingBackend, assert_same, count, ramp, use
+
+import torch_lazy
+
+needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+BACKENDS = ["inductor", "torchscript", pytest.param("xla", marks=needs_jax)]
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    monkeypatch.setattr(torch_lazy.config, "check", "off")
+
+
+@case
+def attention_over_the_other_axis(device):
+    query, key = ramp(2, 5, 4).to(device), ramp(2, 5, 4).flip(1).to(device)
+    return (query @ key.mT).softmax(-2) @ key
+
+
+@case
+def flat_positions_of_extrema(device):
+    image, filters = ramp(1, 2, 7, 9).to(device), ramp(5, 2, 2, 2).to(device)
+    turned = ramp(6, 20).to(device).t() * 2
+    return F.conv2d(image, filters).relu().argmax(), turned.argmin(), turned.argmax(keepdim=True)
+
+
+@case
+def a_value_equals_its_own_maximum(device):
+    x = ramp(40, 3).to(device).requires_grad_()
+    (slope,) = torch.autograd.grad(F.gelu(x).amax(1).sum(), x)
+    waves = x.detach().sin()
+    means = F.avg_pool1d(ramp(4, 60, dtype=torch.bfloat16).to(device), 3)
+    totals = ramp(4, 20, 3, dtype=torch.bfloat16).to(device).sum(2)
+    return slope, [(y == y.amax(1, keepdim=True)).any(1) for y in (waves, means, totals)]
+
+
+@case
+def writes_to_a_broadcast(device):
+    row, at = ramp(1, 6).to(device), torch.tensor([2, 0]).to(device)
+    part = ramp(2, 6).to(device)
+    return (
+        row.neg().expand(3, 6).index_add(0, at, part),
+        row.abs().expand(3, 6).index_put((at,), part),
+        row.relu().expand(3, 6).slice_scatter(part, 0, 1),
+        (row[0] + 1).unfold(0, 3, 1).index_fill(0, at, 5),
+    )
+
+
+@case
+def running_sums_of_constants(device):
+    ones = torch.ones(2, 5, dtype=torch.bool, device=device)
+    fractions = torch.full((5,), 2.5, device=device)
+    return ones.cumsum(1, dtype=torch.bfloat16), fractions.cumsum(0, dtype=torch.int32)
+
+
+@case
+def softmax_of_huge_scores(device):
+    x = ramp(3, 21).to(device)
+    scores, heads = x * 3e13, x.view(1, 1, 3, 21)
+    return (
+        (x * 1e15).softmax(1),
+        (x * 1e25 * 1e25).softmax(1),
+        (scores - scores.amax(1, keepdim=True)).exp(),
+        F.scaled_dot_product_attention(heads, heads, heads, scale=1e13),
+    )
+
+
+@case
+def arithmetic_on_ranges(device):
+    i = torch.arange(20, device=device)
+    return (
+        (i % 4).bool().long(),
+        (i + 120).to(torch.int8).long(),
+        (i + 2040).half().double(),
+        (i + 2**24).float().long(),
+        (i.int() * 2_000_000_011) % 13,
+        (i * (2**62 + 12345)) // 1000,
+        (i - 7) // 3 + (7 - i).fmod(4),
+        1 / (i.float() * -1),
+    )
+
+
+@case
+def copies_are_not_their_sources(device):
+    x, y, z = (ramp(2, 2).add(i).to(device) for i in range(3))
+    copies = x.view(torch.int32).clone(), torch.view_as_complex(y).clone(), z.clone().t().clone()
+    old = x.clone().t().clone()
+    x.mul_(3), y.copy_(old.t()), z.add_(1)
+    return copies, x, y, z
+
+
+@functools.cache
+def compiled_results(backend):
+    """All the cases share one graph, since a compile takes seconds."""
+    use(backend)
+    results = {name: function(LAZY) for name, function in CASES.items()}
+    torch_lazy.mark_step(wait=True)
+    assert count("ExecuteCompiled") == 1 and not count("ExecuteInterpreted")
+    return torch.utils._pytree.tree_map(torch.Tensor.cpu, results)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("compiler", BACKENDS)
+def test_it_gives_eagers_answer(compiler, name):
+    assert_same(compiled_results(compiler)[name], CASES[name](CPU))
+
+
+@pytest.mark.parametrize("compiler", BACKENDS)
+def test_a_graph_whose_results_are_all_dead(compiler):
+    use(compiler)
+    x = ramp(3).to(LAZY)
+    x.sin()
+    torch_lazy.mark_step(wait=True)
+    assert_same(x, ramp(3))
+
+
+@pytest.mark.parametrize("compiler", BACKENDS)
+def test_random_programs(compiler):
+    assert not list(sweep_programs.sweep(compiler, range(6), shrinks=False))
+
+
+def test_the_sweep_finds_a_planted_fault_and_shrinks_it():
+    class Unflipping(CheckingBackend):
+        def compile(self, graph):
+            module = graph.to_fx()
+            for node in module.graph.find_nodes(
+                op="call_function", target=torch.ops.aten.flip.default
+            ):
+                node.update_arg(1, [])
+            module.recompile()
+            return module
+
+        accepts_donations = False
+
+    torch_lazy.register_backend("unflipping", Unflipping)
+    failure = next(sweep_programs.sweep("unflipping", range(200)))
+    assert ".flip(" in failure and failure.count(" = ") == 1
+
+
+def test_stock_inductor_keeps_its_rewrites():
+    from torch._inductor import config, index_propagation
+
+    compiled_results("inductor")
+    assert config.pattern_matcher and config.joint_graph_constant_folding
+    assert index_propagation.IndexPropagation.propagate_sympy.__name__ == "propagate_sympy"
