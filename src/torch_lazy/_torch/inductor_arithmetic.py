@@ -1,26 +1,49 @@
 """Eager's arithmetic in Inductor's loops. Only a compile imports this."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor.codegen.cpp import CppVecOverrides
-from torch._inductor.lowering import fallback_handler, lowerings
-from torch._inductor.virtualized import ops
+from torch._inductor import ir, lowering
+from torch._inductor.codegen.cpp import CppVecKernel, CppVecOverrides
+from torch._inductor.virtualized import V, ops
 
-_DIVIDE = torch.ops.aten.div.Tensor_mode
-_divide_as_usual = lowerings[_DIVIDE]
+from torch_lazy._torch.dispatch import Op, aten, overloads_of, schema_of
+
+_RARE = (
+    "acosh", "digamma", "erfinv", "i0", "igamma", "igammac", "ldexp", "logaddexp2", "logit",
+    "logit_backward", "mvlgamma", "nextafter", "polygamma", "soft_margin_loss",
+    "soft_margin_loss_backward", *(f"special_{name}" for name in dir(torch.special)),
+)  # fmt: skip
+
+UNFUSED = frozenset(
+    {op for name in _RARE for op in overloads_of(name) if not schema_of(op).is_mutable}
+    | {aten.round.decimals}
+)
+"""Rare ops whose formulas in Inductor are not eager's. Its code calls eager's kernels for them."""
+
+_DIVISIONS = (aten.div.Scalar_mode, aten.div.Tensor_mode)
+_VARIANCES = (aten.std, aten.std_mean, aten.var, aten.var_mean)
+
+_divide_as_usual = lowering.lowerings[aten.div.Tensor_mode]
 _remainder_as_usual = CppVecOverrides.remainder
+_store_as_usual = CppVecKernel.store_reduction
+_variance_as_usual = lowering.var_mean_helper_
 
 
 @contextlib.contextmanager
 def eager_arithmetic() -> Iterator[None]:
     vectors = {name: x for name, x in vars(_Vectors).items() if isinstance(x, staticmethod)}
+    unfused = {op: functools.partial(_in_eager, op) for op in UNFUSED}
+    divisions = {op: functools.partial(_divide, op) for op in _DIVISIONS}
     with (
         mock.patch.multiple(CppVecOverrides, **vectors),
-        mock.patch.dict(lowerings, {_DIVIDE: _divide}),
+        mock.patch.dict(lowering.lowerings, unfused | divisions),
+        mock.patch.object(CppVecKernel, "store_reduction", _store_reduction),
+        mock.patch.object(lowering, "var_mean_helper_", _variance),
     ):
         yield
 
@@ -45,9 +68,43 @@ class _Vectors:
         return ops.where(ops.logical_and(ops.ne(rest, zero), signs_differ), ops.add(rest, b), rest)
 
 
-def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
-    """Inductor would floor the rounded quotient, which makes 1.0 // 0.1 ten."""
+def _in_eager(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """With contiguous operands, for which the kernel and its meta kernel agree on strides."""
+    dense = [ir.ExternKernel.require_contiguous(x) if isinstance(x, ir.IRNode) else x for x in args]
+    return lowering.fallback_handler(op, add_to_fallback_set=False)(*dense, **kwargs)
+
+
+def _divide(op: Op, a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+    """Inductor would round the quotient first, which makes 1.0 // 0.1 ten."""
     quotient = _divide_as_usual(a, b, rounding_mode=rounding_mode)
-    if rounding_mode == "floor" and quotient.get_dtype().is_floating_point:
-        return fallback_handler(_DIVIDE, add_to_fallback_set=False)(a, b, rounding_mode="floor")
+    dtype = quotient.get_dtype()
+    # Eager truncates a rounded quotient too, but not always one that is rounded to 16 bits.
+    is_wrong = rounding_mode == "floor" or (rounding_mode == "trunc" and dtype.itemsize == 2)
+    if is_wrong and dtype.is_floating_point:
+        return _in_eager(op, a, b, rounding_mode=rounding_mode)
     return quotient
+
+
+def _store_reduction(kernel: Any, *args: Any) -> None:
+    """In a block of its own: two stores of one total would declare the same variable."""
+    kernel.reduction_suffix.writeline("{")
+    _store_as_usual(kernel, *args)
+    kernel.reduction_suffix.writeline("}")
+
+
+def _variance(x: Any, *, axis: Any, keepdim: bool, return_mean: bool, **options: Any) -> Any:
+    """Of the distances from the first element, so that equal values have a variance of exactly 0.
+
+    A normalisation adds its epsilon, and can do without.
+    """
+    options |= {"axis": axis, "keepdim": keepdim}
+    origin = V.graph.current_node.meta.get("original_aten")
+    if getattr(origin, "overloadpacket", None) not in _VARIANCES or x.get_numel() == 0:
+        return _variance_as_usual(x, return_mean=return_mean, **options)
+    dtype = x.get_dtype()
+    first = wide = lowering.to_dtype(x, torch.promote_types(dtype, torch.float32))
+    for dim in lowering._validate_reduction_axis(x, axis):
+        first = lowering.slice_(first, dim, 0, 1)
+    spread = _variance_as_usual(lowering.sub(wide, first), return_mean=False, **options)
+    spread = lowering.to_dtype(spread, dtype)
+    return (spread, lowering.mean(x, axis, keepdim)) if return_mean else spread

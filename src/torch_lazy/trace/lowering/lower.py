@@ -165,8 +165,9 @@ class _Lowering:
             isinstance(x, Scalar) and scalars.wants_input(self.numbers, family, name, x)
             for name, x in named.items()
         )
-        if family == "pow" and not (types.dtype.is_floating_point or types.dtype.is_complex):
-            by_rule = False  # A negative exponent is an error, which only a constant can show.
+        if family == "pow" and not types.dtype.is_floating_point:
+            # The number picks a complex kernel, and for integers it may be an error.
+            by_rule = False
         if not by_rule:
             named = {
                 k: self.numbers.constant(x) if isinstance(x, Scalar) else x

@@ -16,6 +16,9 @@ from torch_lazy.graph.builder import Builder, rule_for
 from torch_lazy.graph.node import Value
 from torch_lazy.trace.lowering.numbers import Numbers, Scalar
 
+_KEEP_SCALARS_WIDE = ("addcdiv", "addcmul", "div", "floor_divide", "lerp", "mul")
+"""Eager's other kernels round a scalar to the result's dtype first."""
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
@@ -37,8 +40,7 @@ class Call:
     def widened(self, name: str) -> Value:
         """An operand in the dtype of the arithmetic: eager computes 16-bit floats in 32 bits."""
         wide = torch.float32 if self.dtype in (torch.float16, torch.bfloat16) else self.dtype
-        # Its sums round a scalar to the result's dtype first; its products do not.
-        if isinstance(self.arguments[name], Scalar) and self.family not in ("add", "sub", "rsub"):
+        if isinstance(self.arguments[name], Scalar) and self.family in _KEEP_SCALARS_WIDE:
             return self.as_dtype(name, wide)
         return self.b.cast(self.as_dtype(name, self.dtype), wide)
 
@@ -101,7 +103,18 @@ def _exact_binary(c: Call) -> Value:
 
 @rule_for(RULES, "pow")
 def _pow(c: Call) -> Value:
-    return c.b.call(aten.pow.Tensor_Tensor, c.widened("self"), c.widened("exponent"))
+    base, exponent = c.widened("self"), c.widened("exponent")
+    power = c.b.call(aten.pow.Tensor_Tensor, base, exponent)
+    if isinstance(c.arguments["exponent"], Scalar) and c.dtype is not torch.float16:
+        # Eager has kernels of their own for these. The roots differ from powers at -0 and -inf.
+        for number, special in (
+            (2, c.b.call(aten.mul.Tensor, base, base)),
+            (0.5, c.b.call(aten.sqrt.default, base)),
+            (-0.5, c.b.call(aten.rsqrt.default, base)),
+        ):
+            is_special = c.b.call(aten.eq.Scalar, exponent, number)
+            power = c.b.call(aten.where.self, is_special, special, power)
+    return power
 
 
 @rule_for(RULES, "addcmul", "addcdiv")
