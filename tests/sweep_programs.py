@@ -11,12 +11,14 @@ import gc
 import sys
 import tempfile
 import warnings
+from unittest import mock
 
 import torch
 from helpers import CPU, LAZY, count, use
 from random_programs import program_for
 
 import torch_lazy
+from torch_lazy.runtime import jobs
 
 PER_GRAPH = 30
 MARGIN = 4
@@ -41,8 +43,11 @@ def run_compiled(programs, backend):
     use(backend)
     torch_lazy.config.check = "off"
     torch_lazy.metrics.reset()
-    results = [each.run(LAZY) for each in programs]
-    torch_lazy.mark_step(wait=True)
+    # An op that fails the compile is a fault, and is not to be left to PyTorch.
+    with mock.patch.object(jobs, "MAX_UNCOMPILED_OPS", 0), warnings.catch_warnings():
+        warnings.filterwarnings("error", module="torch_lazy")
+        results = [each.run(LAZY) for each in programs]
+        torch_lazy.mark_step(wait=True)
     assert count("ExecuteCompiled") and not count("ExecuteInterpreted"), "it was not compiled"
     use("interpreter")
     return [(read(each), stamped(each)) for each in results]
@@ -168,7 +173,7 @@ def main():
     parser.add_argument("seed", type=int, help="the first program's; the others' follow it")
     parser.add_argument("--no-shrink", action="store_true")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", module="torch")
+    warnings.filterwarnings("ignore", module=r"torch\b")
     gc.set_threshold(100_000)  # Collections would take a tenth of the time.
     seeds, failures = range(options.seed, options.seed + options.count), 0
     with tempfile.TemporaryDirectory() as torch_lazy.config.cache_dir:
