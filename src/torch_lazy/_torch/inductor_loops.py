@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._inductor import ir
 from torch._inductor.choices import InductorChoices
@@ -31,6 +32,7 @@ _reduce_as_usual = ir.Reduction.create.__func__  # type: ignore[attr-defined]
 _can_fuse_as_usual = InductorChoices.can_fuse
 _can_follow_as_usual = cpp.CppScheduling.can_fuse_vertical
 _select_as_usual = cpp.TilingSelect.select_tiling
+_stride_as_usual = cpp.stride_at_vec_range  # type: ignore[attr-defined]
 _has_many_arguments = cpp.CppScheduling.ready_to_flush
 
 
@@ -43,6 +45,7 @@ def loops_for_whole_steps() -> Iterator[None]:
         mock.patch.object(InductorChoices, "can_fuse", staticmethod(_can_fuse)),
         mock.patch.object(cpp.CppScheduling, "can_fuse_vertical", _can_follow),
         mock.patch.object(cpp.TilingSelect, "select_tiling", _select_tiling),
+        mock.patch.object(cpp, "stride_at_vec_range", _stride),
         mock.patch.object(cpp.CppScheduling, "ready_to_flush", _ends_function),
     ):
         yield
@@ -135,6 +138,15 @@ def _select_tiling(selector: Any, functions: Any, sizes: Any) -> Any:
     if len(factors) == 1 and calls >= _MANY_COSTLY_CALLS and is_float:
         factors = [2 * factors[0]]
     return factors, *rest
+
+
+def _stride(index: Any, variable: Any, lanes: int | None = None) -> Any:
+    """Inductor has SymPy simplify every index whole, which can take half of its time."""
+    if not isinstance(index, sympy.Expr):  # A comparison.
+        return _stride_as_usual(index, variable, lanes)
+    moving = sympy.Add(*(term for term in sympy.Add.make_args(index) if term.has(variable)))
+    factor, rest = moving.as_coeff_Mul()
+    return factor if rest in (variable, 1) else _stride_as_usual(moving, variable, lanes)
 
 
 def _ends_function(scheduling: Any) -> bool:
