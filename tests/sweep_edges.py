@@ -129,6 +129,10 @@ def leaves_range(case, got, wanted):
     return (high > math.log(info.max)) | (low < math.log(info.tiny))
 
 
+def complex_overflows(case, got, wanted):
+    return ~(got.isfinite() | wanted.isfinite()) if got.is_complex() else torch.tensor(False)
+
+
 def does_not_fit(case, got, wanted):
     x = case.operands[0]
     if is_inexact(got) or got.dtype is torch.bool or not is_inexact(x):
@@ -205,7 +209,7 @@ UNSPECIFIED = [
     Unspecified(
         "Which parts of a complex overflow are infinite, and which NaN, varies with the kernel.",
         "*",
-        lambda _, got, wanted: ~(got.isfinite() | wanted.isfinite()) & got.is_complex(),
+        complex_overflows,
     ),
     Unspecified(
         "For a NaN, eager's recurrence returns a variable that it has not set.",
@@ -382,6 +386,10 @@ def example(case, index, got, wanted):
     return f"({given}) gives {shown(got[index])}, not {shown(wanted[index])}"
 
 
+left_to_pytorch = set()
+"""Ops that the backend declined at least once, so that eager's kernel gave the answer."""
+
+
 def differences(batch, backend):
     """Run (case, answers) pairs as one graph. Gives a description or None for each.
 
@@ -398,8 +406,9 @@ def differences(batch, backend):
     try:
         results = [run(case, upload) for case, _ in batch]
         torch_lazy.mark_step(wait=True)
-        if count("ExecuteInterpreted") or fallbacks():
-            raise RuntimeError(f"it was not compiled: {fallbacks()}")
+        if count("ExecuteInterpreted") or not count("ExecuteCompiled"):
+            raise RuntimeError("it was not compiled")
+        left_to_pytorch.update(fallbacks())
     except Exception as error:
         failure = f"raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
     else:
@@ -484,6 +493,7 @@ def main():
                 if text:
                     print(f"{name}: {text}", flush=True)
     failed = sum(map(bool, found.values()))
+    print("Left to PyTorch:", *sorted(left_to_pytorch) or ["nothing"])
     print(f"{failed} of {len(found)} cases differ")
     return failed > 0 or not found
 
