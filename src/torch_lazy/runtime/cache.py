@@ -12,7 +12,7 @@ from torch_lazy.runtime.plan import Example
 from torch_lazy.runtime.race import Race
 from torch_lazy.runtime.standing import Standing
 from torch_lazy.runtime.usage import Usage
-from torch_lazy.trace import forms, sites
+from torch_lazy.trace import forms, recorder, shells, sites
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.tape import Tape
 
@@ -128,6 +128,7 @@ class GraphCache:
         self._latest_of_length: weakref.WeakValueDictionary[int, Entry]
         self._latest_of_length = weakref.WeakValueDictionary()
         self._ops = 0
+        self._dropped = 0
         self._clock = itertools.count()
 
     def __len__(self) -> int:
@@ -169,6 +170,13 @@ class GraphCache:
             key, oldest = min(entries.items(), key=lambda item: item[1].last_used)
             self._ops -= len(oldest.program.instructions)
             del entries[key]
+            self._dropped += 1
+        # What made the dropped graphs quick to record would otherwise outlast them.
+        if 2 * self._dropped > len(entries):
+            self._dropped = 0
+            recorder.release_signatures()
+            shells.forget()
+            sites.forget()
 
     def clear(self) -> None:
         self._entries.clear()

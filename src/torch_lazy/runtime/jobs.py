@@ -135,6 +135,8 @@ def _failing_op(request: Request, compiler: Compiler) -> Culprit | None:
         return False
 
     program = request.program
+    if len(set(map(faults.kind_of, program.instructions))) == 1:
+        return None  # There would be nothing left to compile.
     return bisection.complete(bisection.search(program, range(len(program.instructions))), fails)
 
 

@@ -161,9 +161,14 @@ def forget_signatures() -> None:
     global generation
     with lock:
         generation += 1
-        for each in recorders:
-            each.signatures.clear()
+        release_signatures()
         precedents.forget()
+
+
+def release_signatures() -> None:
+    """Keep only those that a graph or a tape holds."""
+    for each in recorders:
+        each.signatures.clear()
 
 
 def force_fallback(names: set[str]) -> None:
