@@ -237,6 +237,11 @@ vars(torch.cuda).update(
     get_rng_state=lambda device=None: generator.get_state(),
     set_rng_state=lambda new, device=None: generator.set_state(new),
     get_device_name=lambda device=None: "simulated",
+    mem_get_info=lambda device: (1 << 34, 1 << 34),
+    get_per_process_memory_fraction=lambda device: 1.0,
+    memory_stats_as_nested_dict=lambda device: {
+        name: {"all": {"current": 0}} for name in ("reserved_bytes", "allocated_bytes")
+    },
     current_stream=lambda: None,
     stream=lambda stream: contextlib.nullcontext(),
     _exchange_device=lambda index: -1,

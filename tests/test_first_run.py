@@ -13,8 +13,8 @@ from planted_fault import CosineForSine
 
 import torch_lazy
 from torch_lazy import MismatchError, MismatchWarning, UncompiledOpWarning, config, mark_step
-from torch_lazy.runtime import cutting
-from torch_lazy.runtime.check import blame, stash, trial
+from torch_lazy.runtime import cutting, stash
+from torch_lazy.runtime.check import blame, trial
 
 aten = torch.ops.aten
 

@@ -11,6 +11,10 @@ class WrongResults(RuntimeError):
     """A backend broke its contract."""
 
 
+class NotStarted(RuntimeError):
+    """An executable failed before it had written anything."""
+
+
 def check_results(name: str, backend: Backend, returned: Any, wanted: Sequence[Any]) -> None:
     """`wanted` has a dtype and a shape for each output, or None where any will do."""
     if not isinstance(returned, (tuple, list)) or len(returned) != len(wanted):

@@ -96,14 +96,9 @@ class Entry:
         return self.standing.compiled + self._sized
 
     @functools.cached_property
-    def nbytes(self) -> int:
-        """Of all its inputs and results."""
-        return sum([layout.nbytes for layout in self.program.layouts])
-
-    @functools.cached_property
     def work(self) -> int:
         """A rough measure of its size, to compare the times of a family's members by."""
-        return self.nbytes + _BYTES_PER_OP * len(self.program.instructions) + 1
+        return self.program.nbytes + _BYTES_PER_OP * len(self.program.instructions) + 1
 
     @functools.cached_property
     def op_names_hash(self) -> int:

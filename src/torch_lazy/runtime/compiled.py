@@ -3,6 +3,7 @@
 import copy
 import math
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch
 from torch_lazy._torch.tensors import storage_identity
 from torch_lazy.backends import hardware, steady
 from torch_lazy.backends.base import Backend, Executable
-from torch_lazy.backends.results import check_results
+from torch_lazy.backends.results import NotStarted, check_results
 from torch_lazy.backends.split import Staged
 from torch_lazy.backends.transfer import upload
 from torch_lazy.graph.sizes import Size
+from torch_lazy.runtime import rollback
 from torch_lazy.runtime.plan import Plan, Request
 from torch_lazy.runtime.race import Race
 from torch_lazy.runtime.residence import evict, host_copy
@@ -74,6 +76,10 @@ class Compiled:
         donations = lowered.graph.donations
         self._updated = [o for o, donor in donations.items() if donor not in lowered.borrowed]
         self._donors = set(donations.values())
+        self._donor_slots = [lowered.input_slots[i] for i in self._donors]
+        self._headroom = rollback.Headroom()
+        # Our own backends fail only for lack of memory, which is foreseen.
+        self._is_foreign = not type(backend).__module__.startswith("torch_lazy.")
         self._may_alias = True
         # The results that were dead in every tape so far, and so are not outputs.
         self._pick_omitted = _picker(sorted(set(program.changed) - set(lowered.output_slots)))
@@ -88,7 +94,7 @@ class Compiled:
 
     def _take_sizes(self, program: Program, sizes: Sequence[int], constants: Any) -> None:
         self.sizes = sizes
-        self._layouts = program.layouts
+        self._layouts, self._program_bytes = program.layouts, program.nbytes
         self._output_types: list[Any] = [program.layouts[slot] for slot in self._output_slots]
         self._output_types += [None] * (
             len(self.plan.lowered.graph.outputs) - len(self._output_slots)
@@ -144,12 +150,13 @@ class Compiled:
     def run(self, tape: Tape, execute: Callable[[Executable, Sequence[Any]], Any]) -> bool:
         """Run and settle the tape. False if a check failed: the tape is then still pending."""
         inputs = self._inputs(tape)
-        try:
+        if not self._donors:
             results, passed = self._call(inputs, execute)
-        except Exception as error:
-            if self._donors:
-                raise self._lose(tape, error) from error
-            raise
+        elif (free := self._headroom.shortage(self._program_bytes)) is None:
+            results, passed = self._call_at_risk(tape, inputs, execute)
+        else:
+            results, passed = self._call_with_backup(tape, inputs, execute)
+            self._headroom.note_success(self._program_bytes, free)
         if self._owns_data:
             tape.in_flight.update(results)
         if not passed:
@@ -163,6 +170,34 @@ class Compiled:
         """The results by slot, and whether the checks held. The caller restores donated inputs."""
         results, passed = self._call(self._inputs(tape), execute)
         return dict(zip(self._output_slots, results, strict=True)), passed
+
+    def _call_at_risk(
+        self, tape: Tape, inputs: list[Any], execute: Callable[..., Any]
+    ) -> tuple[list[Any], bool]:
+        donors = [tape.values[slot] for slot in self._donor_slots] if self._is_foreign else None
+        sums = donors and rollback.checksums(donors)
+        try:
+            return self._call(inputs, execute)
+        except NotStarted:
+            raise
+        except Exception as error:
+            if donors and sums and sums == rollback.checksums(donors):
+                raise
+            raise self._lose(tape, error) from error
+
+    def _call_with_backup(
+        self, tape: Tape, inputs: list[Any], execute: Callable[..., Any]
+    ) -> tuple[list[Any], bool]:
+        backup = rollback.Backup(tape.values, self._donor_slots, self._layouts)
+        try:
+            results, passed = self._call(inputs, execute)
+            for result in results if self._owns_data else ():
+                self._backend.wait(result.data)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
+            backup.restore()
+            raise
+        return results, passed
 
     def _call(self, inputs: list[Any], execute: Callable[..., Any]) -> tuple[list[Any], bool]:
         steady.forget(map(inputs.__getitem__, self._donors))

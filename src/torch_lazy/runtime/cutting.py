@@ -7,6 +7,7 @@ import collections
 import itertools
 import threading
 import time
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from torch_lazy.runtime.check import first_run
 from torch_lazy.runtime.compiled import Compiled, InputsLost
 from torch_lazy.runtime.healing import drop_poisoned_state
 from torch_lazy.runtime.interpreter import interpret
+from torch_lazy.runtime.memory import is_out_of_memory
 from torch_lazy.runtime.residence import evict
 from torch_lazy.trace.buffer import Failure
 from torch_lazy.trace.operator import operator_for
@@ -33,6 +35,8 @@ from torch_lazy.trace.tape import Tape, lock, tapes
 
 if TYPE_CHECKING:
     from torch_lazy.runtime.executor import GraphExecutor
+
+OUT_OF_MEMORY = "its executable ran out of memory, so that run was interpreted"
 
 cache = GraphCache()
 
@@ -101,6 +105,13 @@ def raise_failure(tape: Tape) -> None:
     raise failure.error()
 
 
+def raise_lack_of_memory(tape: Tape) -> None:
+    """It does not wait for a read, since a program may want to try the step again, smaller."""
+    failure = tape.unraised.get(threading.current_thread()) if tape.unraised else None
+    if failure is not None and is_out_of_memory(failure.error()):
+        raise_failure(tape)
+
+
 def _run_somehow(
     entry: Entry, tape: Tape, backend: Backend | None, executor: GraphExecutor
 ) -> Compiled | None:
@@ -155,7 +166,7 @@ def _interpret(entry: Entry, tape: Tape) -> Failure | None:
         if not entry.describes(tape):
             return None
         _interpreted_runs.value += 1
-        spares.release(entry.nbytes)
+        spares.release(entry.program.nbytes)
         evict(tape.values, entry.program.layouts)
         return interpret(entry.program, tape, interrupt)
 
@@ -171,9 +182,13 @@ def _recover(
         raise error
     if not entry.describes(tape):
         return  # A handler changed the tape under us, and the cut starts again.
+    is_short = compiled is not None and is_out_of_memory(error)
+    if is_short:
+        traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
+        journal.note("not compiled", f"graph {entry.number}: {OUT_OF_MEMORY}", entry.cut_site)
     failure = _interpret(entry, tape)
-    if failure is not None and compiled is not None:
-        return  # The data was at fault, not the backend.
+    if is_short or (failure is not None and compiled is not None):
+        return  # The machine or the data was at fault, not the backend.
     standing.give_up()
     jobs.note_failure(entry, error)
     if config.compile == "blocking" and not isinstance(error, BackendUnavailable):

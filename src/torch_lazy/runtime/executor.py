@@ -103,6 +103,8 @@ class GraphExecutor:
             self.sync_live_tensors(tape.device)
         if wait:
             wait_for(chosen)
+        for tape in chosen:
+            cutting.raise_lack_of_memory(tape)
         journal.current.steps += 1
 
     def set_seed(self, seed: int) -> None:

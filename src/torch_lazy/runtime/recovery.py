@@ -6,6 +6,7 @@ buffer that loses one write loses all its writes after the failure, so an optimi
 happens whole or not at all.
 """
 
+from torch_lazy.runtime.memory import is_out_of_memory
 from torch_lazy.trace.buffer import Failure
 from torch_lazy.trace.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction, Program
@@ -34,6 +35,10 @@ def after_old_failures(program: Program, tape: Tape) -> dict[int, Failure]:
 def after_failure(program: Program, tape: Tape, failure: Failure) -> dict[int, Failure]:
     """The instructions to skip, by index, now that the current one has failed."""
     written = program.instructions[tape.done].written
+    if is_out_of_memory(failure.error()):
+        # It can strike half way through the gradients, and no weight must then be updated.
+        rest = program.instructions[tape.done :]
+        written = [slot for each in rest for slot in each.written if slot in tape.values]
     return _plan(program, tape, tape.done + 1, dict.fromkeys(written, failure))
 
 

@@ -1,5 +1,6 @@
 """A tape's structure, decoded once per key."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,11 @@ class Program:
         self.default_dtypes = {each.signature.default_dtype for each in self.instructions}
         self.flags = {each.signature.flags for each in self.instructions}
         """A tape is cut before a flag changes, so only a change in mid-cut can make it two."""
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """Of all its buffers together."""
+        return sum([layout.nbytes for layout in self.layouts])
 
     def _decode(self, items: Iterator[Any]) -> Iterator[tuple[Signature, list[Any]]]:
         """Each op and its operands' slots, with bodies spelled out. It notes the inputs too."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from torch_lazy.backends.results import NotStarted
 from torch_lazy.backends.xla.layout import keep_channels_last
 from torch_lazy.backends.xla.lower import exact_numerics, run_nodes, type_of
 from torch_lazy.graph import Graph
@@ -50,8 +51,14 @@ class XlaExecutable:
 
     def __call__(self, *inputs: Any) -> Sequence[Array]:
         # Without this, JAX would narrow the 64-bit scalars, which arrive as NumPy arrays.
-        with jax.enable_x64(True):
-            results = self.compiled(*inputs)
+        try:
+            with jax.enable_x64(True):
+                results = self.compiled(*inputs)
+        except jax.errors.JaxRuntimeError as error:
+            # XLA takes a donor away before it writes it.
+            if any(isinstance(x, Array) and x.is_deleted() for x in inputs):
+                raise
+            raise NotStarted(str(error)) from error
         if len(results) > len(self._places) and not results[-1]:
             # The core then runs the tape with PyTorch's kernels, which raise their own error.
             raise RuntimeError("an op in this graph was given values that PyTorch rejects")

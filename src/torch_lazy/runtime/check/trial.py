@@ -11,11 +11,11 @@ from torch_lazy.backends import spares, steady
 from torch_lazy.backends.base import Executable
 from torch_lazy.runtime.check import closeness, referee
 from torch_lazy.runtime.check.replay import replay
-from torch_lazy.runtime.check.stash import IN_MEMORY_BYTES, Stash, pieces_of
 from torch_lazy.runtime.compiled import Compiled
 from torch_lazy.runtime.interpreter import run_instruction
 from torch_lazy.runtime.memory import is_out_of_memory
 from torch_lazy.runtime.residence import bring_home, fetch
+from torch_lazy.runtime.stash import IN_MEMORY_BYTES, Stash, pieces_of
 from torch_lazy.trace.buffer import Resident
 from torch_lazy.trace.program import Instruction, Program
 from torch_lazy.trace.tape import Tape
@@ -115,10 +115,7 @@ class Trial:
     def _put_back(self, tape: Tape, slots: set[int]) -> None:
         steady.forget(map(tape.values.get, slots))
         for slot in slots:
-            if isinstance(data := tape.values.get(slot), torch.Tensor):
-                self._before.restore(slot, data)
-            else:
-                tape.values[slot] = self._before.load(slot)
+            self._before.put_back(slot, tape.values)
 
     def _interpret(self, tape: Tape, dead: set[int]) -> dict[int, torch.Tensor]:
         layouts = self.program.layouts
@@ -127,7 +124,7 @@ class Trial:
             data = tape.values.pop(slot) if slot in dead else tape.values[slot]
             return bring_home(data, layouts[slot]) if isinstance(data, Resident) else data
 
-        spares.release(sum(layout.nbytes for layout in layouts))
+        spares.release(self.program.nbytes)
         return dict(replay(self.program.instructions, take, self.step, self.outputs))
 
     def _judge(self, wanted: dict[int, torch.Tensor]) -> None:

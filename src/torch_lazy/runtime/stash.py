@@ -1,4 +1,4 @@
-"""Copies of buffers' data that take little memory, so that a check cannot exhaust it."""
+"""Copies of buffers' data that take little memory, so that making them cannot exhaust it."""
 
 import ctypes
 import os
@@ -40,7 +40,7 @@ class Stash:
         start = self._file.seek(0, os.SEEK_END)
         for piece in pieces_of(data):
             on_host = piece.to(HOST)
-            self._file.write(_memory_of(on_host))
+            self._file.write(memory_of(on_host))
         self._file.flush()  # A full disk must show now, and not when the data is needed.
         self._starts[slot] = start
 
@@ -50,7 +50,7 @@ class Stash:
         for first in range(0, layout.numel, PIECE):
             piece = torch.empty(min(PIECE, layout.numel - first), dtype=layout.dtype, device=HOST)
             self._file.seek(self._starts[slot] + first * layout.dtype.itemsize)
-            self._file.readinto(_memory_of(piece))
+            self._file.readinto(memory_of(piece))
             yield piece
 
     def restore(self, slot: int, data: torch.Tensor) -> torch.Tensor:
@@ -60,6 +60,12 @@ class Stash:
 
     def load(self, slot: int) -> torch.Tensor:
         return self.restore(slot, self._layouts[slot].empty())
+
+    def put_back(self, slot: int, values: dict[int, Any]) -> None:
+        if isinstance(data := values.get(slot), torch.Tensor):
+            self.restore(slot, data)
+        else:
+            values[slot] = self.load(slot)
 
     def holds(self, slot: int, data: torch.Tensor) -> bool:
         """Whether the copy still has the data's very bytes."""
@@ -71,8 +77,8 @@ def on_host(pieces: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bytes(_memory_of(a)) == bytes(_memory_of(b))
+    return bytes(memory_of(a)) == bytes(memory_of(b))
 
 
-def _memory_of(piece: torch.Tensor) -> Any:
+def memory_of(piece: torch.Tensor) -> Any:
     return (ctypes.c_char * piece.nbytes).from_address(piece.data_ptr())
