@@ -161,6 +161,28 @@ def test_ever_new_shapes_fill_no_cache_without_bound(monkeypatch):
     assert objects_after(range(200, 1200), step) < early + 200
 
 
+def test_what_recorded_a_graph_goes_with_it(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_GRAPHS", 8)
+    monkeypatch.setattr(journal, "MAX_SPANS", 16)
+    metrics.reset()
+
+    def step(i):
+        for size in (i, 1):
+            torch.ones(size, device=LAZY).erfc().erfinv()
+            mark_step()
+
+    early = objects_after(range(2, 102), step)
+    assert objects_after(range(102, 402), step) < early + 200
+    assert count("UncachedCompile") == 401
+
+
+def test_a_resized_graph_has_its_own_size():
+    for size in (2, 4):
+        ramp(size).to(LAZY).neg_()
+        mark_step()
+    assert [entry.program.nbytes for entry in cutting.cache.entries()] == [8, 16]
+
+
 def test_ten_thousand_training_steps_keep_nothing(monkeypatch):
     monkeypatch.setattr(journal, "MAX_SPANS", 16)
     metrics.reset()

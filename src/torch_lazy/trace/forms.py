@@ -58,6 +58,7 @@ def resized_like(program: Program, old: Sequence[Any], new: Sequence[Any]) -> Pr
             rest = each.slots, each.first_number, each.results, each.last_uses
             result.instructions[i] = Instruction(signature, *rest)
             layouts[each.results.start : each.results.stop] = signature.results
+    vars(result).pop("nbytes", None)
     return result
 
 
