@@ -133,6 +133,13 @@ def complex_overflows(case, got, wanted):
     return ~(got.isfinite() | wanted.isfinite()) if got.is_complex() else torch.tensor(False)
 
 
+def point_to_equals(case, got, wanted):
+    if case.layout == "all" or got.dtype is not torch.int64 or case.dtype is torch.int64:
+        return torch.tensor(False)
+    ours, eagers = (case.operands[0].gather(1, x[:, None])[:, 0] for x in (got, wanted))
+    return is_identical(ours, eagers) | (ours == eagers)
+
+
 def does_not_fit(case, got, wanted):
     x = case.operands[0]
     if is_inexact(got) or got.dtype is torch.bool or not is_inexact(x):
@@ -179,6 +186,11 @@ UNSPECIFIED = [
         "Eager's vector code overflows at half of the largest value, and its scalar code does not.",
         "cosh sinh",
         lambda _, got, wanted: wanted.isinf() & (size_of(got) > torch.finfo(got.dtype).max / 2),
+    ),
+    Unspecified(
+        "Among equal values, or NaNs, a median's index may be any.",
+        "median nanmedian",
+        point_to_equals,
     ),
     Unspecified("A sum may start from +0 or from its first term.", "*sum *mean", are_zeros),
     Unspecified(
@@ -356,12 +368,23 @@ def fitted(x, like):
     return x[:, None] if x.dim() == 1 and like.dim() == 2 else x
 
 
+def with_subnormals_flushed(case):
+    torch.set_flush_denormal(True)
+    try:
+        return eager_answers(case)
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def difference(case, results, answers, backend):
-    for got, vector, scalar, precise in zip(by_row(case, results), *answers, strict=True):
+    for place, got in enumerate(by_row(case, results)):
+        vector, scalar, precise = (x[place] for x in answers)
         if (got.dtype, got.shape) != (vector.dtype, vector.shape):
             return f"{got.dtype} {[*got.shape]}, and eager has {vector.dtype} {[*vector.shape]}"
-        wrong = (~agrees(case, got, vector, scalar, precise, backend)).nonzero()
-        if len(wrong):
+        same = agrees(case, got, vector, scalar, precise, backend)
+        if backend == "xla" and not same.all():  # Its limit also holds for values on the way.
+            same |= agrees(case, got, *(x[place] for x in with_subnormals_flushed(case)), backend)
+        if len(wrong := (~same).nonzero()):
             examples = dict.fromkeys(
                 example(case, tuple(i), got, vector) for i in wrong[:: len(wrong) // 3 + 1].tolist()
             )

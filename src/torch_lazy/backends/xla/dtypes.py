@@ -49,6 +49,8 @@ def cast(x: Any, dtype: Any) -> Array:
         x = x != 0 if is_bool(target) else x.real
     if is_float(x) and jnp.issubdtype(dtype, jnp.integer) and target.dtype.itemsize < 4:
         x = x.astype(np.int64)  # Eager wraps where XLA would saturate.
+    if isinstance(x, Array) and is_bool(x) and not is_exact(target):
+        x = x.astype(np.uint8)  # XLA makes a choice of a product with a mask, so inf * False is 0.
     if isinstance(x, Array):
         return lax.convert_element_type(x, dtype)
     with np.errstate(all="ignore"):

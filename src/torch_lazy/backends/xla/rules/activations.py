@@ -27,6 +27,11 @@ def _threshold_backward(grad: Array, x: Array, threshold: Array) -> Array:
     return jnp.where(x <= threshold, 0, grad)
 
 
+@pointwise("threshold")
+def _threshold(x: Array, threshold: Array, value: Array) -> Array:
+    return jnp.where(x <= threshold, value, x)
+
+
 @pointwise("hardtanh")
 def _hardtanh(x: Array, low: Array, high: Array) -> Array:
     return jnp.minimum(jnp.maximum(x, low), high)
@@ -49,7 +54,7 @@ def _shrink_backward(grad: Array, x: Array, limit: Array) -> Array:
 
 @pointwise("sigmoid_backward")
 def _sigmoid_backward(grad: Array, y: Array) -> Array:
-    return grad * jnp.conj((1 - y) * y)
+    return grad * (1 - y) * y
 
 
 @pointwise("tanh_backward")
@@ -105,7 +110,7 @@ def _softmax(out: Type, x: Array, dim: int, *_: Any) -> Array:
 @lowers("_safe_softmax")
 def _safe_softmax(out: Type, x: Array, dim: int, dtype: Any) -> Array:
     x, dim = along(operand(x, out.dtype), dim)
-    return jnp.where(x.max(dim, keepdims=True) == -np.inf, 0, _softmax(out, x, dim))
+    return jnp.where((x == -np.inf).all(dim, keepdims=True), 0, _softmax(out, x, dim))
 
 
 @computes("_log_softmax")

@@ -1,4 +1,4 @@
-"""The negative log-likelihood loss. PyTorch's decompositions serve for the others."""
+"""Losses for which PyTorch's decompositions are too slow, or differ from its kernels."""
 
 from typing import Any
 
@@ -10,6 +10,16 @@ from torch_lazy.backends.xla.rules.axes import positions, take, take_along
 from torch_lazy.backends.xla.rules.table import Type, computes
 
 _NONE, _MEAN = 0, 1
+
+
+@computes("smooth_l1_loss_backward")
+def _smooth_l1_backward(
+    out: Type, grad: Array, x: Array, target: Array, reduction: int, beta: float
+) -> Array:
+    """PyTorch's decomposition takes the sign of the error, and so gives a NaN a gradient of 0."""
+    error = x - target
+    slope = jnp.where(error <= -beta, -1, jnp.where(error >= beta, 1, error / beta))
+    return (slope / error.size if reduction == _MEAN else slope) * grad
 
 
 def _labels(x: Array, target: Array, weight: Array | None, ignored: int) -> tuple[Any, ...]:

@@ -15,17 +15,18 @@ from torch_lazy.backends.xla.dtypes import (
     is_float,
     operand,
     promoted,
+    wide,
 )
 from torch_lazy.backends.xla.rules.table import Rule, Type, computes, lowers, pointwise, require
 
 _SAME_IN_JAX: dict[str, Rule] = {
     "acos": lax.acos, "acosh": lax.acosh, "asin": lax.asin, "asinh": lax.asinh, "atan": lax.atan,
-    "atanh": lax.atanh, "cos": lax.cos, "cosh": lax.cosh, "sin": lax.sin, "sinh": lax.sinh,
-    "tan": lax.tan, "tanh": lax.tanh, "exp": lax.exp, "exp2": lax.exp2, "expm1": lax.expm1,
+    "atanh": lax.atanh, "cos": lax.cos, "sin": lax.sin,
+    "tan": lax.tan, "tanh": lax.tanh, "exp": lax.exp, "expm1": lax.expm1,
     "log": lax.log, "log10": jnp.log10, "log1p": lax.log1p, "log2": jnp.log2, "sqrt": lax.sqrt,
     "rsqrt": lax.rsqrt, "reciprocal": lax.reciprocal, "neg": lax.neg, "ceil": jnp.ceil,
     "floor": jnp.floor, "trunc": jnp.trunc, "atan2": jnp.arctan2, "hypot": jnp.hypot,
-    "mul": jnp.multiply, "maximum": jnp.maximum, "minimum": jnp.minimum, "fmax": jnp.fmax,
+    "maximum": jnp.maximum, "minimum": jnp.minimum, "fmax": jnp.fmax,
     "fmin": jnp.fmin, "fmod": jnp.fmod, "remainder": jnp.remainder, "gcd": jnp.gcd,
     "bitwise_and": jnp.bitwise_and, "bitwise_or": jnp.bitwise_or, "bitwise_xor": jnp.bitwise_xor,
     "bitwise_not": jnp.invert,
@@ -114,17 +115,45 @@ def divide(x: Array, y: Any) -> Array:
     return lax.div(x, lax.select(jnp.isnan(x), x, y) if is_float(x) else y)
 
 
-@pointwise("div", "prims::div")
-def _div(x: Array, y: Array, rounding: str | None = None) -> Array:
+def _is_single(y: Any) -> bool:
+    return not isinstance(y, Array) or y.size == 1
+
+
+def _factors(out: Type, x: Any, y: Any) -> tuple[Array, Array]:
+    """For 16-bit floats, eager does not round a second operand that is a single number."""
+    return operand(x, out.dtype), cast(y, wide(out.dtype)) if _is_single(y) else operand(
+        y, out.dtype
+    )
+
+
+@lowers("mul", "prims::mul")
+def _mul(out: Type, x: Any, y: Any) -> Array:
+    return jnp.multiply(*_factors(out, x, y))
+
+
+@lowers("div", "prims::div")
+def _div(out: Type, x: Any, y: Any, rounding: str | None = None) -> Array:
+    # Eager rounds each step to 16 bits, in one way in its vector loop and in another in the tail.
+    is_narrow = wide(out.dtype) != out.dtype and not _is_single(y)
+    require(rounding is None or not is_narrow, "32 bits for a rounded quotient")
+    x, y = _factors(out, x, y)
     if rounding == "floor":
-        return _floor_divide(x, y)
+        return jnp.floor_divide(x, y) if is_exact(x) else _floor_of_quotient(x, y)
     return jnp.trunc(divide(x, y)) if rounding == "trunc" else divide(x, y)
 
 
-@pointwise("floor_divide")
-def _floor_divide(x: Array, y: Array) -> Array:
-    quotient = jnp.floor_divide(x, y)
-    return quotient if is_exact(x) else jnp.where(y == 0, x / y, quotient)
+@lowers("floor_divide")
+def _floor_divide(out: Type, x: Any, y: Any) -> Array:
+    return _div(out, x, y, "floor")
+
+
+def _floor_of_quotient(x: Array, y: Array) -> Array:
+    rest, quotient = jnp.fmod(x, y), divide(x, y)
+    near = divide(x - rest, y)
+    near = jnp.where((rest != 0) & ((y < 0) != (rest < 0)), near - 1, near)
+    whole = jnp.floor(near)
+    whole = jnp.where(near - whole > 0.5, whole + 1, whole)
+    return jnp.where(y == 0, quotient, jnp.where(near == 0, jnp.copysign(0, quotient), whole))
 
 
 @pointwise("addcmul")

@@ -1,5 +1,6 @@
 """Reductions and cumulative ops."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_lazy.backends.xla.dtypes import cast, is_bool, is_complex, operand
+from torch_lazy.backends.xla.dtypes import cast, is_bool, is_complex, is_float, operand
 from torch_lazy.backends.xla.rules.axes import along, positions, reduced
 from torch_lazy.backends.xla.rules.pointwise import divide
 from torch_lazy.backends.xla.rules.table import Rule, Type, computes, lowers, require
@@ -37,14 +38,20 @@ def _mean(out: Type, x: Array, dims: Any, *_: Any) -> Array:
     return divide(_sum(out, x, dims), _count(x, dims))
 
 
+def extremum(pick: Rule, x: Array, axes: tuple[int, ...]) -> Array:
+    """`jnp.max` or `jnp.min`, with the NaN that XLA's library for large arrays passes over."""
+    found = pick(x, axes)
+    return jnp.where(jnp.isnan(x).any(axes), np.nan, found) if is_float(x) else found
+
+
 @computes("amax", "prims::amax")
 def _amax(out: Type, x: Array, dims: Any, *_: Any) -> Array:
-    return x.max(reduced(x, dims))
+    return extremum(jnp.max, x, reduced(x, dims))
 
 
 @computes("amin", "prims::amin")
 def _amin(out: Type, x: Array, dims: Any, *_: Any) -> Array:
-    return x.min(reduced(x, dims))
+    return extremum(jnp.min, x, reduced(x, dims))
 
 
 @computes("aminmax", "_aminmax")
@@ -102,9 +109,11 @@ def _squared(x: Array) -> Array:
 @computes("var_mean.correction")
 def _var_mean(out: Type, x: Array, dims: Any, correction: Any, *_: Any) -> tuple[Array, Array]:
     axes, count = reduced(x, dims), _count(x, dims)
-    mean = x.sum(axes, keepdims=True) / count
     freedom = max(count - (1 if correction is None else correction), 0)
-    return _squared(x - mean).sum(axes) / freedom, mean
+    # From the first element, so that equal values have a variance of exactly 0.
+    gaps = x - x[tuple(slice(1 if d in axes else None) for d in range(x.ndim))]
+    gaps -= gaps.sum(axes, keepdims=True) / count
+    return _squared(gaps).sum(axes) / freedom, x.sum(axes) / count
 
 
 @computes("std_mean.correction")
@@ -130,7 +139,7 @@ def norm(x: Array, order: float, axes: tuple[int, ...]) -> Array:
     if order == 0:
         return cast(size != 0, size.dtype).sum(axes)
     if math.isinf(order):
-        return size.max(axes, initial=0) if order > 0 else size.min(axes)
+        return extremum(functools.partial(jnp.max, initial=0) if order > 0 else jnp.min, size, axes)
     return size.sum(axes) if order == 1 else (size**order).sum(axes) ** (1 / order)
 
 
@@ -174,7 +183,7 @@ def _cumprod(out: Type, x: Array, dim: int, dtype: Any) -> Array:
 @computes("logcumsumexp", "_logcumsumexp")
 def _logcumsumexp(out: Type, x: Array, dim: int) -> Array:
     require(not is_complex(x), "a real dtype")
-    return lax.cumlogsumexp(*along(x, dim))
+    return lax.cumlogsumexp(*along(cast(x, np.float64), dim))  # As eager accumulates.
 
 
 def _running(best: Rule) -> Rule:

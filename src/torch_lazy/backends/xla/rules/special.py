@@ -9,22 +9,56 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
-from torch_lazy.backends.xla.dtypes import cast, operand
-from torch_lazy.backends.xla.rules.table import Rule, Type, lowers, pointwise
+from torch_lazy.backends.xla.dtypes import cast, is_float, operand
+from torch_lazy.backends.xla.rules.table import Rule, Type, lowers, pointwise, require
+
+
+def _require_narrow(out: Type) -> None:
+    require(is_float(out) and out.dtype.itemsize < 8, "a real result of 32 bits or fewer")
+
+
+def _in_float64(*names: str) -> Callable[[Rule], Rule]:
+    """Enter a rule whose error is many last places. Only a narrower result rounds that away."""
+
+    def register(rule: Rule) -> Rule:
+        @lowers(*names)
+        def widened(out: Type, *args: Any) -> Array:
+            _require_narrow(out)
+            return rule(*(cast(operand(x, out.dtype), np.float64) for x in args))
+
+        return rule
+
+    return register
+
+
+def _with_one_zero(function: Rule) -> Rule:
+    """Eager's odd Bessel functions make +0 of -0."""
+    return lambda x: jnp.where(x == 0, 0, function(x))
+
 
 pointwise("erf", "prims::erf")(lax.erf)
-pointwise("erfc", "prims::erfc")(lax.erfc)
-pointwise("lgamma", "prims::lgamma")(lax.lgamma)
-pointwise("igamma", "prims::igamma")(special.gammainc)
-pointwise("igammac", "prims::igammac")(special.gammaincc)
-pointwise("i0", "special_modified_bessel_i0", "prims::bessel_i0")(special.i0)
-pointwise("special_i1", "special_modified_bessel_i1", "prims::bessel_i1")(special.i1)
-pointwise("special_i0e", "prims::bessel_i0e")(lax.bessel_i0e)
-pointwise("special_i1e", "prims::bessel_i1e")(lax.bessel_i1e)
-pointwise("special_ndtri", "prims::ndtri")(special.ndtri)
+_in_float64("cosh", "prims::cosh")(lax.cosh)
+_in_float64("sinh", "prims::sinh")(lax.sinh)
+_in_float64("exp2", "prims::exp2")(lax.exp2)
+_in_float64("erfc", "prims::erfc")(lax.erfc)
+_in_float64("erfinv", "prims::erf_inv")(lax.erf_inv)
+_in_float64("igamma", "prims::igamma")(special.gammainc)
+_in_float64("igammac", "prims::igammac")(special.gammaincc)
+_in_float64("i0", "special_modified_bessel_i0", "prims::bessel_i0")(special.i0)
+_in_float64("special_i1", "special_modified_bessel_i1", "prims::bessel_i1")(
+    _with_one_zero(special.i1)
+)
+_in_float64("special_i0e", "prims::bessel_i0e")(lax.bessel_i0e)
+_in_float64("special_i1e", "prims::bessel_i1e")(_with_one_zero(lax.bessel_i1e))
+_in_float64("special_ndtri", "prims::ndtri")(special.ndtri)
 
 
-@pointwise("special_zeta", "prims::zeta")
+@_in_float64("lgamma", "prims::lgamma")
+def _lgamma(x: Array) -> Array:
+    return jnp.where((x == 1) | (x == 2), 0, lax.lgamma(x))
+
+
+@_in_float64("special_zeta", "prims::zeta")
 def _zeta(s: Any, q: Array) -> Array:
     """XLA's series is wrong for a negative `q`, so the terms below zero are summed apart."""
     s, q = jnp.broadcast_arrays(cast(s, np.float64), cast(q, np.float64))
@@ -36,19 +70,15 @@ def _zeta(s: Any, q: Array) -> Array:
     return jnp.where(s < 1, np.nan, jnp.where(is_pole, np.inf, value))
 
 
-@pointwise("erfinv", "prims::erf_inv")
-def _erfinv(x: Array) -> Array:
-    return lax.erf_inv(cast(x, np.float64))  # XLA's float32 form is less exact than eager's.
-
-
-@pointwise("digamma", "prims::digamma")
+@_in_float64("digamma", "prims::digamma")
 def _digamma(x: Array) -> Array:
     return jnp.where(x == 0, jnp.copysign(np.inf, -x), lax.digamma(x))
 
 
 @lowers("polygamma")
 def _polygamma(out: Type, order: int, x: Array) -> Array:
-    x = operand(x, out.dtype)
+    _require_narrow(out)
+    x = cast(operand(x, out.dtype), np.float64)
     if order == 1:  # By reflection, which decides what eager gives at the poles.
         series = jnp.where(x == np.inf, 0, _zeta(2, jnp.where(x < 0.5, 1 - x, x)))
         return jnp.where(x < 0.5, (np.pi / lax.sin(np.pi * x)) ** 2 - series, series)
@@ -57,15 +87,13 @@ def _polygamma(out: Type, order: int, x: Array) -> Array:
     return (-1) ** (order + 1) * math.gamma(order + 1) * _zeta(order + 1, x)
 
 
-@pointwise("special_erfcx", "prims::erfcx")
+@_in_float64("special_erfcx", "prims::erfcx")
 def _erfcx(x: Array) -> Array:
-    wide = cast(x, np.float64)
     # The product overflows beyond 26, by when the asymptotic series has converged.
-    series = jnp.ones_like(wide)
+    series = jnp.ones_like(x)
     for odd in range(15, 0, -2):
-        series = 1 - series * odd / (2 * wide * wide)
-    product = lax.exp(wide * wide) * lax.erfc(wide)
-    return jnp.where(wide > 25, series / (wide * np.sqrt(np.pi)), product)
+        series = 1 - series * odd / (2 * x * x)
+    return jnp.where(x > 25, series / (x * np.sqrt(np.pi)), lax.exp(x * x) * lax.erfc(x))
 
 
 @pointwise("special_spherical_bessel_j0", "prims::spherical_bessel_j0")
@@ -104,18 +132,18 @@ _CHEBYSHEV: dict[str, Callable[[Array], Array]] = {
 }  # fmt: skip
 for _kind, _first in _CHEBYSHEV.items():
     for _prefix in ("", "shifted_"):
-        pointwise(f"special_{_prefix}chebyshev_polynomial_{_kind}")(
+        _in_float64(f"special_{_prefix}chebyshev_polynomial_{_kind}")(
             _polynomial(_first, lambda x, k, p, q: 2 * x * p - q, shifted=bool(_prefix))
         )
-pointwise("special_laguerre_polynomial_l")(
+_in_float64("special_laguerre_polynomial_l")(
     _polynomial(lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
 )
-pointwise("special_hermite_polynomial_h")(
+_in_float64("special_hermite_polynomial_h")(
     _polynomial(lambda x: 2 * x, lambda x, k, p, q: 2 * x * p - 2 * k * q)
 )
-pointwise("special_hermite_polynomial_he")(
+_in_float64("special_hermite_polynomial_he")(
     _polynomial(lambda x: x, lambda x, k, p, q: x * p - k * q)
 )
-pointwise("special_legendre_polynomial_p")(
+_in_float64("special_legendre_polynomial_p")(
     _polynomial(lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
 )
