@@ -23,8 +23,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from torch_lazy._torch.inductor_arithmetic import eager_arithmetic
+from torch_lazy._torch.inductor_images import eager_images
 from torch_lazy._torch.inductor_loops import loops_for_whole_steps
 from torch_lazy._torch.inductor_rewrites import only_sound_rewrites
+from torch_lazy._torch.inductor_tiles import whole_tiles
 from torch_lazy._torch.inductor_writes import careful_writes
 
 
@@ -85,6 +87,8 @@ def generate(
             careful_writes(),
             eager_arithmetic(),
             loops_for_whole_steps(),
+            eager_images(),
+            whole_tiles(),
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),
         ):

@@ -1,13 +1,14 @@
 """What a run's workers do. It can be pickled, for a worker that cannot be forked."""
 
 import argparse
+import contextlib
 import dataclasses
 import fnmatch
 import functools
 import pkgutil
 import random
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ import torch
 from torch_lazy.backends import topology
 from torch_lazy.backends.registry import register_backend
 from torch_lazy.config import config
+from torch_lazy.runtime import jobs
+from torch_lazy.runtime.faults import MismatchWarning, UncompiledOpWarning
 from torch_lazy.testing.check import check, check_together
 from torch_lazy.testing.packing import Pack
 from torch_lazy.testing.results import Result
@@ -54,13 +57,13 @@ class Job:
 
     def count_cases(self, index: int) -> int:
         self._configure()
-        with warnings.catch_warnings(action="ignore"):
+        with _failing_on_hidden_faults():
             return len(self.subjects[index].cases(self.selection))
 
     def check_pack(self, pack: Pack) -> list[Result]:
         self._configure()
         work = []
-        with warnings.catch_warnings(action="ignore"):
+        with _failing_on_hidden_faults():
             for index, start, stop in pack:
                 subject = self.subjects[index]
                 cases = subject.cases(self.selection)[start:stop]
@@ -76,6 +79,7 @@ class Job:
         config.backend = options.backend
         config.compile = "blocking"
         config.check = "off"  # Or the interpreter's values would stand in for the backend's.
+        jobs.MAX_UNCOMPILED_OPS = 0  # Or one failure would keep the op from every later subject.
         # An executable stored by an earlier run would hide what the backend does now.
         config.cache_dir = self.cache_dir
         if options.meta_shapes:
@@ -83,6 +87,15 @@ class Job:
         if options.device_type:
             config.device_type = options.device_type
         topology.claim(torch.device("lazy"))  # Eager runs on the hardware that this settles.
+
+
+@contextlib.contextmanager
+def _failing_on_hidden_faults() -> Iterator[None]:
+    """A program gets eager's answers after these warnings, but not from the backend."""
+    with warnings.catch_warnings(action="ignore"):
+        for category in (MismatchWarning, UncompiledOpWarning):
+            warnings.simplefilter("error", category)
+        yield
 
 
 def _chosen_subjects(options: argparse.Namespace) -> list["Subject"]:
@@ -112,7 +125,7 @@ def _chosen_subjects(options: argparse.Namespace) -> list["Subject"]:
 
 def _check_subject(subject: "Subject", selection: Selection, is_listed: bool) -> Result:
     result = Result(subject.suite, subject.name)
-    with warnings.catch_warnings(action="ignore"):
+    with _failing_on_hidden_faults():
         check(result, subject.cases(selection))
         if is_listed and not result.failures:
             # The limits may have left out the cases that differ.

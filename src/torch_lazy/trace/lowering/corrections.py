@@ -48,6 +48,22 @@ def _norm(b: Builder, signature: Signature, operands: list[Any], lower: _Lower) 
     return lower(widened, returns)
 
 
+@rule_for(RULES, "scatter", "scatter_add", "scatter_reduce")
+def _scattered_sums(
+    b: Builder, signature: Signature, operands: list[Any], lower: _Lower
+) -> _Results:
+    """The kernels accumulate 16-bit floats in float32. In bfloat16, 256 + 1 would be 256."""
+    operator, target = signature.operator, operands[0]
+    reduces = operator.family != "scatter" or "reduce" in operator.named(signature.arguments)
+    if not reduces or target.dtype not in (torch.bfloat16, torch.float16):
+        return lower(operands, signature.returns)
+    widened = [
+        b.cast(x, torch.float32) if isinstance(x, Value) and x.dtype is target.dtype else x
+        for x in operands
+    ]
+    return lower(widened, Value(-1, torch.float32, target.shape))
+
+
 @rule_for(RULES, "_linalg_det", "_linalg_slogdet")
 def _determinant(b: Builder, signature: Signature, operands: list[Any], lower: _Lower) -> _Results:
     """Its last two results are the LU factors and pivots, which it saves for its gradient.

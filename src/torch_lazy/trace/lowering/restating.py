@@ -15,7 +15,7 @@ from torch_lazy.trace.signature import Signature
 RULES: dict[str, Callable[[Signature, dict[str, Any]], None]] = {}
 
 _SMALL_RESULT = 128
-"""If its spatial sizes add up to no more, nearest resizing uses the channels-last kernel."""
+"""If an image's new height and width add up to no more, it takes the channels-last kernel."""
 
 
 def _with_gradients(*families: str) -> list[str]:
@@ -68,7 +68,7 @@ def _takes_short_cuts(image: Layout, size: Any) -> bool:
     """Whether the CPU resizes this with its channels-last kernel."""
     if len(size) == 1:
         return False
-    if sum(size) <= _SMALL_RESULT:
+    if len(size) == 2 and sum(size) <= _SMALL_RESULT:
         return True
     step = 1
     for dim in (1, *reversed(range(2, len(image.shape))), 0):

@@ -19,6 +19,7 @@ from torch_lazy.backends.xla.rules.axes import (
     take,
     take_along,
 )
+from torch_lazy.backends.xla.rules.reductions import extremum
 from torch_lazy.backends.xla.rules.table import Ints, Rule, Type, computes, pull_back
 
 _MOST_UNROLLED = 32
@@ -97,8 +98,14 @@ def _max_of(x: Array, taps: Sequence[Any]) -> tuple[Array, Array]:
     places = places.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
     places = places.reshape(math.prod(places.shape[:rank]), -1)
     values = take(x.reshape(-1, math.prod(x.shape[-rank:])), places, 1)
-    chosen = values.argmax(-1, keepdims=True)
-    return values.max(-1), take_along(places[None], chosen, -1)
+    return _largest(values, places[None])
+
+
+def _largest(values: Array, places: Any) -> tuple[Array, Array]:
+    """Each row's maximum and its place. Eager takes the first of equals, but the last NaN."""
+    first = take_along(places, values.argmax(-1, keepdims=True), -1)[..., 0]
+    last_nan = jnp.where(jnp.isnan(values), places, -1).max(-1)
+    return extremum(jnp.max, values, (-1,)), jnp.where(last_nan < 0, first, last_nan)
 
 
 def adaptive_taps(size: int, windows: int) -> tuple[Any, Any]:
@@ -130,7 +137,7 @@ def _fractional_max_pool(out: Type, x: Array, kernel: Ints, windows: Ints, draws
         places = places * size + (starts[..., None] + jnp.arange(k)).reshape(shape)
     places = places.reshape(len(planes), -1, math.prod(kernel))
     values = take_along(planes[:, None], places, -1)
-    return values.max(-1), take_along(places, values.argmax(-1, keepdims=True), -1)
+    return _largest(values, places)
 
 
 def _sent_to(rank: int, out: Type, values: Array, indices: Array, add: bool = True) -> Array:
