@@ -36,7 +36,7 @@ _variance_as_usual = lowering.var_mean_helper_
 
 @contextlib.contextmanager
 def eager_arithmetic() -> Iterator[None]:
-    vectors = {name: x for name, x in vars(_Vectors).items() if isinstance(x, staticmethod)}
+    vectors: dict[str, Any] = {name: x for name, x in vars(_Vectors).items() if isinstance(x, staticmethod)}
     unfused = {op: functools.partial(_in_eager, op) for op in UNFUSED}
     divisions = {op: functools.partial(_divide, op) for op in _DIVISIONS}
     with (

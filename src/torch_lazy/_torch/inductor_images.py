@@ -1,4 +1,4 @@
-"""Pooling and resampling that treat infinities and NaN as eager does. Only a compile imports this."""
+"""Pooling and resizing that treat infinities and NaN as eager does. Only a compile imports this."""
 
 import contextlib
 import itertools
@@ -101,7 +101,7 @@ def _max_pool(x: Any, *window: Any, n_dim: int) -> tuple[Any, Any]:
         offsets = ir.Pointwise.create(dtype=torch.int32, inner_fn=scan, **common)
         offsets = lowering.to_dtype(offsets, torch.int8)
     else:
-        types = {"dst_dtype": torch.int32, "src_dtype": torch.int32}
+        types: dict[str, Any] = {"dst_dtype": torch.int32, "src_dtype": torch.int32}
         ranks = ir.Reduction.create(
             reduction_type="max", inner_fn=rank, reduction_ranges=kernel, **types, **common
         )

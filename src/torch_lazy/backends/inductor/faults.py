@@ -51,10 +51,14 @@ def reworded(graph: Graph) -> Graph:
         elif node.op in _AVERAGES_GRADIENTS and _counts_overhang(*node.args[5:]):
             _divide_by_windows(b, node)
         elif node.op is aten._grouped_mm.default and graph.device.type == "cpu":
-            b.keep(Node(multiply_groups, (*node.args[:3], node.results.shape), {}, node.results))
+            _multiply_groups(b, node)
         else:
             b.keep(node)
     return dataclasses.replace(graph, nodes=tuple(b.nodes))
+
+
+def _multiply_groups(b: Builder, node: Any) -> None:
+    b.keep(Node(multiply_groups, (*node.args[:3], node.results.shape), {}, node.results))
 
 
 def _counts_overhang(ceil_mode: bool, counts_padding: bool, divisor: int | None) -> bool:
