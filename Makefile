@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BACKEND ?= interpreter
+COMPILER ?= inductor
 DEVICE_TYPE ?= cpu
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
-.PHONY: demo test lint conformance sweep bench test-distributed test-install test-simulated-gpu clean
+.PHONY: demo test lint conformance sweep sweep-edges sweep-samples sweep-programs bench \
+	test-distributed test-install test-simulated-gpu clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -29,6 +31,16 @@ conformance: .venv/has-testing
 # Random overlapping writes through Inductor.
 sweep: .venv/has-dev
 	$(BIN)/python tests/sweep_writes.py $(ARGS)
+
+# These three take COMPILER=xla. As in: make sweep-edges COMPILER=xla ARGS="--share 0.1"
+sweep-edges: .venv/has-dev
+	$(BIN)/python tests/sweep_edges.py --backend $(COMPILER) $(ARGS)
+
+sweep-samples: .venv/has-testing
+	$(BIN)/python -m torch_lazy.testing --backend $(COMPILER) --suites ops modules --once $(ARGS)
+
+sweep-programs: .venv/has-dev
+	$(BIN)/python tests/sweep_programs.py --backend $(COMPILER) $(ARGS)
 
 # To compare with PyTorch/XLA, name its environment: make bench ARGS="--torch-xla ENV/bin/python"
 bench: .venv/has-dev

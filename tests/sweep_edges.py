@@ -1,6 +1,6 @@
 """Every pointwise op and reduction on edge values, compiled, against eager in units of last place.
 
-Too slow for the test suite, which runs a small share: `make sweep` runs it.
+Too slow for the test suite, which runs a small share: `make sweep-edges` runs it.
 
 Eager answers twice, with its vector loops and with its scalar ones, and either answer will do. A
 result that is not exactly rounded may also be no further than eager's from a float64 run.
@@ -29,7 +29,7 @@ from edge_cases import DTYPES, cases
 from helpers import LAZY, count, fallbacks, use
 
 import torch_lazy
-from torch_lazy.runtime import cutting
+from torch_lazy.runtime import cutting, jobs
 from torch_lazy.trace.lowering.numbers import Numbers
 
 CASES_PER_GRAPH = 75
@@ -92,6 +92,11 @@ def widest(x):
     return torch.finfo(x.dtype if x.itemsize >= 4 else torch.float32)
 
 
+def coarseness(x):
+    """Its last place, in those of its arithmetic."""
+    return torch.finfo(x.dtype).eps / widest(x).eps
+
+
 def are_zeros(case, got, wanted):
     return (got == 0) & (wanted == 0)
 
@@ -105,7 +110,9 @@ def summands(case, wanted):
     if "mean" in case.family or case.family in ("sum", "nansum", "cumsum"):
         return (sizes.mean(1) if "mean" in case.family else sizes.sum(1)) * growth
     if "prod" in case.family and is_inexact(wanted):
-        growth *= torch.finfo(wanted.dtype).eps / widest(wanted).eps
+        growth *= coarseness(wanted)
+    if case.family in ("_log_softmax", "logsumexp"):  # A sum's relative error becomes absolute.
+        return torch.full_like(size_of(wanted), growth)
     return size_of(wanted) * growth
 
 
@@ -169,7 +176,7 @@ UNSPECIFIED = [
     ),
     Unspecified(
         "The order of a reduction's terms changes with the layout and the number of threads.",
-        ACCUMULATING,
+        f"{ACCUMULATING} *softmax logsumexp",
         terms=summands,
     ),
     Unspecified(
@@ -211,9 +218,16 @@ UNSPECIFIED = [
         ),
     ),
     Unspecified(
-        "The same, for terms of the size of the logit, or of its product with the target.",
+        "The same, for the logit and its product with the target. It rounds those to 16 bits too.",
         "binary_cross_entropy_with_logits",
-        terms=lambda case, _: size_of(case.operands[0]) * (size_of(case.operands[1]) + 1),
+        terms=lambda case, wanted: (
+            size_of(case.operands[0]) * (size_of(case.operands[1]) + 1) * coarseness(wanted)
+        ),
+    ),
+    Unspecified(
+        "On the CPU, eager rounds a partial product to float16, where it may overflow.",
+        "mse_loss_backward sigmoid_backward",
+        lambda case, _, wanted: wanted.isinf() & (case.dtype is torch.float16),
     ),
     Unspecified(
         "C++ leaves undefined a cast to an integer that cannot hold the value.", "to", does_not_fit
@@ -464,10 +478,9 @@ def sweep(backend, chosen):
     """For each of the numbered cases that eager takes: its name, and how the backend differs."""
     use(backend)
     torch_lazy.config.check = "off"
-    with warnings.catch_warnings():
+    # An op that fails the compile is a fault, and is not to be left to PyTorch.
+    with mock.patch.object(jobs, "MAX_UNCOMPILED_OPS", 0), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        warnings.simplefilter("error", torch_lazy.MismatchWarning)
-        warnings.simplefilter("error", torch_lazy.UncompiledOpWarning)
         answered = ((name, (case, eager_answers(case))) for name, case in chosen.items())
         taken = (each for each in answered if each[1][1])
         while batch := dict(itertools.islice(taken, CASES_PER_GRAPH)):

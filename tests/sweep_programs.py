@@ -1,4 +1,4 @@
-"""Random programs of several ops through a compiler, compared with eager: BACKEND COUNT SEED.
+"""Random programs of several ops through a compiler, compared with eager.
 
 Many share a graph, since compiles are the cost. One that differs is shrunk and printed. Results
 must equal eager's exactly, unless disturbing eager's rounding moves them about as far.
@@ -168,9 +168,9 @@ def sweep(backend, seeds, shrinks=True):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backend")
-    parser.add_argument("count", type=int)
-    parser.add_argument("seed", type=int, help="the first program's; the others' follow it")
+    parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--count", type=int, default=3000)
+    parser.add_argument("--seed", type=int, default=0, help="the first program's; others follow it")
     parser.add_argument("--no-shrink", action="store_true")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", module=r"torch\b")

@@ -57,6 +57,7 @@ def program_for(seed):
 
 if __name__ == "__main__":
     use("inductor")
+    torch_lazy.config.check = "off"
     inductor_writes.LARGE_TENSOR = sweeps.MIN_ELEMENTS = 1
     with tempfile.TemporaryDirectory() as torch_lazy.config.cache_dir:
         for seed in range(*map(int, sys.argv[1:] or ["60"])):

@@ -96,6 +96,24 @@ def arithmetic_on_ranges(device):
 
 
 @case
+def bins_from_ranges_of_fractions(device):
+    tenths, line = torch.arange(0, 50, 0.1, device=device), torch.linspace(-1, 1, 37, device=device)
+    return (tenths * 10).long(), line == 0, torch.linspace(0, 1, 101, device=device).mul(100).long()
+
+
+@case
+def integers_wrap_in_scalar_code(device):
+    largest = torch.tensor(2**63 - 1).to(device)
+    return largest + 1 > largest, largest * 2 // 2
+
+
+@case
+def a_single_factor_keeps_its_bits(device):
+    x, tiny = ramp(40, dtype=torch.float16).to(device), torch.tensor(1e-8).to(device)
+    return (x * 1e-4 / tiny).long(), (x * 1e4 * tiny * 1e7).long()
+
+
+@case
 def copies_are_not_their_sources(device):
     x, y, z = (ramp(2, 2).add(i).to(device) for i in range(3))
     copies = x.view(torch.int32).clone(), torch.view_as_complex(y).clone(), z.clone().t().clone()

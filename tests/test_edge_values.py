@@ -3,8 +3,9 @@
 import math
 
 import pytest
+import sweep_edges
 import torch
-from helpers import assert_matches_eager, count, fallbacks, use
+from helpers import CheckingBackend, assert_matches_eager, count, fallbacks, use
 
 import torch_lazy
 
@@ -30,3 +31,21 @@ def test_quotients_remainders_and_small_arguments(compiler):
 
     assert_matches_eager(program, rtol=3e-7, atol=0)
     assert count("BackendCompile") >= 1 and not fallbacks()
+
+
+def test_a_share_of_the_sweep(compiler):
+    chosen = sweep_edges.share_of([torch.float32, torch.bfloat16, torch.int8], 0.02, seed=0)
+    found = dict(sweep_edges.sweep(compiler, chosen))
+    assert len(found) > 20 and not {name: text for name, text in found.items() if text}
+
+
+def test_the_sweep_finds_an_error_of_a_few_last_places():
+    class Inexact(CheckingBackend):
+        def compile(self, graph):
+            run = super().compile(graph)
+            return lambda *inputs: [x * (1 + 2**-20) for x in run(*inputs)]
+
+    torch_lazy.register_backend("inexact", Inexact)
+    chosen = sweep_edges.share_of([torch.float32], 1, seed=0, only=["tanh"])
+    ((_, text),) = sweep_edges.sweep("inexact", chosen)
+    assert "gives" in text

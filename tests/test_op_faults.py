@@ -96,6 +96,61 @@ def grouped_products(device):
     return with_gradients(lambda x, w: F.grouped_mm(x, w.mT, offs=ends), tokens, weights)
 
 
+def with_holes(x):
+    """On the host: a window of -inf in one corner, two NaNs side by side, and an infinity."""
+    x[..., :3, :3], x[..., 4, 4:6], x[..., -1, 0] = -torch.inf, torch.nan, torch.inf
+    return x
+
+
+@program
+def maxima_of_windows_that_are_not_finite(device):
+    def pooled(pool, *window):
+        x = with_holes(data("cpu", 1, 2, 8, 8)).to(device).requires_grad_()
+        maxima, places = pool(x, *window, return_indices=True)
+        return maxima.detach(), places, gradients(maxima, [x])
+
+    return [
+        pooled(F.max_pool2d, 3, 2, 1),
+        pooled(F.max_pool2d, 6, 4, 3),
+        pooled(F.adaptive_max_pool2d, 1),
+        pooled(F.adaptive_max_pool2d, 3),
+    ]
+
+
+@program
+def resampling_beside_an_infinity(device):
+    image = data("cpu", 1, 1, 3, 4)
+    image[0, 0, 0, 0] = torch.inf
+    image, outside = image.to(device), torch.full((1, 1, 2, 2), 3.0).to(device)
+    return [
+        F.interpolate(image, (5, 7), mode="bilinear"),
+        F.grid_sample(image, outside, align_corners=False),
+    ]
+
+
+@program
+def terms_that_eager_ignores(device):
+    unset, matrix = torch.full((1, 3), torch.nan).to(device), data(device, 3, 3)
+    scores = data(device, 2, 3, 2).requires_grad_()
+    losses = F.nll_loss(scores, torch.tensor([[0, 2], [1, 1]]).to(device), reduction="none")
+    slopes = torch.full((2, 2), torch.inf).to(device)
+    return torch.addmm(unset, matrix[:1], matrix, beta=0), torch.autograd.grad(
+        losses, scores, slopes
+    )
+
+
+@program
+def scattered_sums_in_16_bits(device):
+    ones = torch.ones(600, dtype=torch.bfloat16).to(device)
+    return ones[:1].scatter_add(0, torch.zeros(600, dtype=torch.int64).to(device), ones)
+
+
+@program
+def loops_that_do_not_divide_evenly(device):
+    scales = data(device, 5).repeat_interleave(16)[:70]
+    return data(device, 3, 70) * scales, data(device, 19, 3, 21).permute(2, 1, 0).cumsum(1).sum(2)
+
+
 @pytest.fixture(scope="module", params=BACKENDS)
 def results(request, tmp_path_factory):
     """Every program's, from as few graphs as can be."""
@@ -118,7 +173,7 @@ def results(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_matches_eager(results, name):
-    torch.testing.assert_close(results[name], PROGRAMS[name]("cpu"))
+    torch.testing.assert_close(results[name], PROGRAMS[name]("cpu"), equal_nan=True)
 
 
 def test_a_large_call_that_only_the_meta_kernel_refuses_is_recorded():

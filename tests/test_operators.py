@@ -166,6 +166,7 @@ INDUCTOR_FAULTS = [
     lambda x: torch.complex(x, x).add(torch.complex(x.t(), x.t() + 1), alpha=2),
     complex_diagonal,
     lambda x: torch.linspace(4.3, -3, 50, dtype=torch.int64, device=x.device),
+    lambda x: x.floor() == 1 + 0j,
     lambda x: torch.var_mean(x[:0]),
     lambda x: x.take(labels(x)[2]),
     lambda x: torch.complex(x + torch.eye(4, device=x.device), x.t()).pinverse(),

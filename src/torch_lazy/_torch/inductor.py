@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
+from torch._inductor import cpp_builder
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpp_builder import get_cpp_compiler
@@ -109,8 +110,12 @@ def _symbol(shapes: ShapeEnv, name: str, value: int) -> Any:
 
 def build_library(source: str) -> bytes:
     """Compile C++ with Inductor's flags and headers, and give the shared library."""
-    # It insists on an entry point of this name.
-    entry = CppPythonBindingsCodeCache.load_pybinding([], f"{source}\nvoid kernel() {{}}\n")
+    # Eager's integers wrap, and C++ may take `x + 1 > x` for true. Unlike `extra_flags`, this also
+    # reaches the precompiled header.
+    dialect = [*cpp_builder._get_cpp_std_cflag(), "fwrapv"]
+    with compile_lock, mock.patch.object(cpp_builder, "_get_cpp_std_cflag", lambda: dialect):
+        # It insists on an entry point of this name.
+        entry = CppPythonBindingsCodeCache.load_pybinding([], f"{source}\nvoid kernel() {{}}\n")
     return Path(entry.__self__.__file__).read_bytes()
 
 

@@ -14,8 +14,8 @@ from torch._inductor.virtualized import V, ops
 from torch_lazy._torch.dispatch import Op, aten, overloads_of, schema_of
 
 _RARE = (
-    "acosh", "digamma", "erfinv", "i0", "igamma", "igammac", "ldexp", "logaddexp2", "logit",
-    "logit_backward", "mvlgamma", "nextafter", "polygamma", "soft_margin_loss",
+    "acosh", "digamma", "erfinv", "i0", "igamma", "igammac", "ldexp", "linspace", "logaddexp2",
+    "logit", "logit_backward", "logspace", "mvlgamma", "nextafter", "polygamma", "soft_margin_loss",
     "soft_margin_loss_backward", *(f"special_{name}" for name in dir(torch.special)),
 )  # fmt: skip
 
@@ -25,6 +25,8 @@ UNFUSED = frozenset(
 )
 """Rare ops whose formulas in Inductor are not eager's. Its code calls eager's kernels for them."""
 
+_RANGE = aten.arange.start_step
+"""Only a range of fractions is still one by the time that it is lowered."""
 _DIVISIONS = (aten.div.Scalar_mode, aten.div.Tensor_mode)
 _VARIANCES = (aten.std, aten.std_mean, aten.var, aten.var_mean)
 
@@ -36,8 +38,10 @@ _variance_as_usual = lowering.var_mean_helper_
 
 @contextlib.contextmanager
 def eager_arithmetic() -> Iterator[None]:
-    vectors: dict[str, Any] = {name: x for name, x in vars(_Vectors).items() if isinstance(x, staticmethod)}
-    unfused = {op: functools.partial(_in_eager, op) for op in UNFUSED}
+    vectors: dict[str, Any] = {
+        name: x for name, x in vars(_Vectors).items() if isinstance(x, staticmethod)
+    }
+    unfused = {op: functools.partial(_in_eager, op) for op in (*UNFUSED, _RANGE)}
     divisions = {op: functools.partial(_divide, op) for op in _DIVISIONS}
     with (
         mock.patch.multiple(CppVecOverrides, **vectors),

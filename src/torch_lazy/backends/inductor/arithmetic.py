@@ -18,7 +18,6 @@ _Rule = Callable[..., Any]
 _RULES: dict[Op, _Rule] = {}
 _WITH_THRESHOLDS = (
     aten.hardtanh_backward.default,
-    aten.softshrink.default,
     aten.threshold_backward.default,
 )
 _BYTE_REDUCTIONS = (
@@ -30,6 +29,8 @@ _BYTE_REDUCTIONS = (
 _BYTES = (torch.int8, torch.uint8)
 _EXACT_IN_BFLOAT16 = range(-256, 257)
 _MEAN = 1
+_SIXTH = torch.tensor(1 / 6, dtype=torch.float32).item()
+"""Rounded to float32, as in eager's kernel for any dtype."""
 _LONGEST_PRODUCT = 32
 
 
@@ -38,9 +39,10 @@ def exact(table: dict[Op, _Rule]) -> dict[Op, _Rule]:
 
     widened = {op: _compared_in_float32(table[op]) for op in _WITH_THRESHOLDS}
     of_bytes = {op: _bytes_as_integers(op, table.get(op)) for op in _BYTE_REDUCTIONS}
+    ranges = {aten.arange.start_step: _unless_fractional(table[aten.arange.start_step])}
     return {
         op: _unless_complex(rule) if _is_arithmetic(op) else rule
-        for op, rule in (table | widened | of_bytes | _RULES).items()
+        for op, rule in (table | widened | of_bytes | ranges | _RULES).items()
         if op not in UNFUSED
     }
 
@@ -57,6 +59,16 @@ def _unless_complex(rule: _Rule) -> _Rule:
         return NotImplemented if is_complex else rule(*args, **kwargs)
 
     return for_real_numbers
+
+
+def _unless_fractional(rule: _Rule) -> _Rule:
+    """Programs bin by such ranges, so their last bits count. Eager's vary with its vectors."""
+
+    def for_whole_steps(start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
+        has_fractions = any(isinstance(x, float) and not x.is_integer() for x in (start, step))
+        return NotImplemented if has_fractions else rule(start, end, step, **options)
+
+    return for_whole_steps
 
 
 def _defines(*ops: Op) -> Callable[[_Rule], _Rule]:
@@ -186,6 +198,12 @@ def _threshold(x: Tensor, threshold: Any, value: Any) -> Tensor:
 @_widened
 def _sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
     return grad * (1 - y) * y
+
+
+@_defines(aten.hardsigmoid_backward.default)
+@_widened
+def _hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return torch.where((x > -3) & (x < 3), grad * _SIXTH, 0)
 
 
 @_defines(aten.smooth_l1_loss_backward.default)

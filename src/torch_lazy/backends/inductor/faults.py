@@ -1,6 +1,7 @@
 """Nodes for which Inductor's answer is not eager's: reworded, or left for PyTorch to run."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ _Test = Callable[[Any], bool]
 
 _TESTS: dict[str, _Test] = {}
 _AVERAGES_GRADIENTS = (aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
+_WITH_WIDE_NUMBERS = (aten.div.Tensor, aten.mul.Tensor, aten.softshrink.default)
+_NARROW = (torch.bfloat16, torch.float16)
 _SLICE_WRITES = (
     aten.select_backward.default,
     aten.select_scatter.default,
@@ -50,11 +53,32 @@ def reworded(graph: Graph) -> Graph:
             _on_real_views(b, node)
         elif node.op in _AVERAGES_GRADIENTS and _counts_overhang(*node.args[5:]):
             _divide_by_windows(b, node)
+        elif graph.device.type == "cpu" and _has_wide_number(node):
+            _in_float32(b, node)
         elif node.op is aten._grouped_mm.default and graph.device.type == "cpu":
             _multiply_groups(b, node)
         else:
             b.keep(node)
     return dataclasses.replace(graph, nodes=tuple(b.nodes))
+
+
+def _has_wide_number(node: Any) -> bool:
+    """Whether eager keeps the second argument in float32, where Inductor rounds it to 16 bits."""
+    if node.op not in _WITH_WIDE_NUMBERS or node.results.dtype not in _NARROW:
+        return False
+    if node.op is aten.softshrink.default:
+        return True
+    other = node.args[1]
+    is_wide = isinstance(other, Value) and other.dtype is not node.results.dtype
+    return is_wide and math.prod(other.shape) == 1
+
+
+def _in_float32(b: Builder, node: Any) -> None:
+    first, *rest = node.args
+    rounded = b.cast(first, node.results.dtype) if isinstance(first, Value) else first
+    args = map_values(lambda x: b.cast(x, torch.float32), (rounded, *rest))
+    wide = b.add(node.op, args, dict(node.kwargs), Value(-1, torch.float32, node.results.shape))
+    b.define(node.results, b.cast(wide, node.results.dtype))
 
 
 def _multiply_groups(b: Builder, node: Any) -> None:
@@ -114,10 +138,16 @@ def _complex_scatter(node: Any) -> bool:
     return node.results.dtype.is_complex
 
 
-@_fault_in("linspace", "logspace")
-def _integer_steps(node: Any) -> bool:
-    """It rounds the steps differently, which truncation turns into an error of one."""
-    return not (node.results.dtype.is_floating_point or node.results.dtype.is_complex)
+@_fault_in("eq", "ne")
+def _complex_number(node: Any) -> bool:
+    """It fails to lower the comparison of a real tensor with one."""
+    return isinstance(node.args[1], complex) and not node.args[0].dtype.is_complex
+
+
+@_fault_in("lerp")
+def _integer_ends(node: Any) -> bool:
+    """It subtracts them before they are promoted, which overflows."""
+    return node.args[0].dtype is not node.results.dtype
 
 
 @_fault_in("std_mean", "var_mean")

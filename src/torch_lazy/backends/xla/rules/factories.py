@@ -52,13 +52,25 @@ def _arange(out: Type, *_: Any) -> Array:
     return _steps(out, 0, 1)
 
 
-@lowers("arange.start", "range.default")
-def _arange_from(out: Type, start: Any, *_: Any) -> Array:
+@lowers("arange.start")
+def _arange_from(out: Type, start: Any, end: Any, *options: Any) -> Array:
+    return _arange_by(out, start, end, 1, *options)
+
+
+@lowers("arange.start_step")
+def _arange_by(out: Type, start: Any, end: Any, step: Any, *options: Any) -> Array:
+    if start % 1 or step % 1:  # Programs bin by such ranges, so their last bits count.
+        return _constant("arange")(out, start, end, step, *options)
+    return _steps(out, start, step)
+
+
+@lowers("range.default")
+def _range_from(out: Type, start: Any, *_: Any) -> Array:
     return _steps(out, start, 1)
 
 
-@lowers("arange.start_step", "range.step")
-def _arange_by(out: Type, start: Any, end: Any, step: Any, *_: Any) -> Array:
+@lowers("range.step")
+def _range_by(out: Type, start: Any, end: Any, step: Any, *_: Any) -> Array:
     return _steps(out, start, step)
 
 
