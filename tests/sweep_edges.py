@@ -218,6 +218,13 @@ UNSPECIFIED = [
         ),
     ),
     Unspecified(
+        "The same, for a negative maximum and the logarithm, at most 1, that is added to it.",
+        "logaddexp logaddexp2",
+        terms=lambda case, _: (
+            torch.maximum(*(x.real for x in operands_of(case))).clamp(-1, 0).abs()
+        ),
+    ),
+    Unspecified(
         "The same, for the logit and its product with the target. It rounds those to 16 bits too.",
         "binary_cross_entropy_with_logits",
         terms=lambda case, wanted: (

@@ -182,14 +182,14 @@ def test_an_interrupt_between_interpreted_ops_leaves_the_rest_pending(monkeypatc
     x = torch.zeros(2).to(LAZY)
     for _ in range(5):
         x += 1
-    run, ran = interpreter._run, []
+    run, ran = interpreter.run_instruction, []
 
     def run_and_interrupt(*args):
         ran.append(run(*args))
         if len(ran) == 2:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(interpreter, "_run", run_and_interrupt)
+    monkeypatch.setattr(interpreter, "run_instruction", run_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         mark_step()
     assert len(ran) == 2

@@ -99,8 +99,8 @@ def test_float_division_is_exact_where_it_is_rounded():
 
 def test_zeta_and_polygamma_of_negative_numbers():
     def program(device):
-        x = torch.tensor([-20.3, -8.7, -2, -0.4, 0, 0.3, 12], dtype=torch.float64, device=device)
-        orders = torch.tensor([0, 0.5, 1, 2, 2.5, 3], dtype=torch.float64, device=device)
+        x = torch.tensor([-20.3, -8.7, -2, -0.4, 0, 0.3, 12], device=device)
+        orders = torch.tensor([0, 0.5, 1, 2, 2.5, 3], device=device)
         return torch.special.zeta(orders[:, None], x), x.polygamma(4)
 
     assert_lowered(program)

@@ -43,7 +43,6 @@ _in_float64("exp2", "prims::exp2")(lax.exp2)
 _in_float64("erfc", "prims::erfc")(lax.erfc)
 _in_float64("erfinv", "prims::erf_inv")(lax.erf_inv)
 _in_float64("igamma", "prims::igamma")(special.gammainc)
-_in_float64("igammac", "prims::igammac")(special.gammaincc)
 _in_float64("i0", "special_modified_bessel_i0", "prims::bessel_i0")(special.i0)
 _in_float64("special_i1", "special_modified_bessel_i1", "prims::bessel_i1")(
     _with_one_zero(special.i1)
