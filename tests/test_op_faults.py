@@ -112,6 +112,7 @@ def maxima_of_windows_that_are_not_finite(device):
     return [
         pooled(F.max_pool2d, 3, 2, 1),
         pooled(F.max_pool2d, 6, 4, 3),
+        pooled(F.max_pool2d, 3, 2, 1, 2),
         pooled(F.adaptive_max_pool2d, 1),
         pooled(F.adaptive_max_pool2d, 3),
     ]

@@ -76,7 +76,7 @@ def _max_pool(x: Any, *window: Any, n_dim: int) -> tuple[Any, Any]:
 
     def first_inside(index: Any) -> Any:
         axes = zip(index[-n_dim:], stride, dilation, padding, strict=True)
-        return offset_of([CeilDiv(Max(p - i * s, 0), d) if p else 0 for i, s, d, p in axes])
+        return offset_of([Max(CeilDiv(p - i * s, d), 0) if p else 0 for i, s, d, p in axes])
 
     def scan(index: Any) -> Any:
         first, *taps = itertools.product(*map(range, kernel))
