@@ -8,6 +8,7 @@ import argparse
 import collections
 import dataclasses
 import gc
+import logging
 import sys
 import tempfile
 import warnings
@@ -58,13 +59,18 @@ def faults_in(programs, backend):
     try:
         runs = run_compiled(programs, backend)
     except Exception as error:
-        use("interpreter")
-        torch_lazy.mark_step()
-        if len(programs) == 1:
-            return [f"raises {type(error).__name__}: {str(error).strip()[:300]}"]
-        half = len(programs) // 2
-        return faults_in(programs[:half], backend) + faults_in(programs[half:], backend)
-    return [difference(each, *run) for each, run in zip(programs, runs, strict=True)]
+        failure = f"raises {type(error).__name__}: {str(error).strip()[:300]}"
+    else:
+        return [difference(each, *run) for each, run in zip(programs, runs, strict=True)]
+    use("interpreter")
+    torch_lazy.mark_step()
+    if len(programs) == 1:
+        return [failure]
+    half = len(programs) // 2
+    found = faults_in(programs[:half], backend) + faults_in(programs[half:], backend)
+    return (
+        found if any(found) else [f"with the {len(programs) - 1} after it, {failure}", *found[1:]]
+    )
 
 
 def distance(a, b):
@@ -174,6 +180,7 @@ def main():
     parser.add_argument("--no-shrink", action="store_true")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", module=r"torch\b")
+    logging.disable(logging.ERROR)  # A failing meta kernel logs its whole stack.
     gc.set_threshold(100_000)  # Collections would take a tenth of the time.
     seeds, failures = range(options.seed, options.seed + options.count), 0
     with tempfile.TemporaryDirectory() as torch_lazy.config.cache_dir:

@@ -108,6 +108,13 @@ def integers_wrap_in_scalar_code(device):
 
 
 @case
+def short_integers_stay_short_in_scalar_code(device):
+    least, halves = torch.tensor(-128, dtype=torch.int8).to(device), ramp(8).half().to(device)
+    sevenths = halves.view(torch.int16).div(7, rounding_mode="trunc")
+    return least.abs() < 0, least.div(-1, rounding_mode="trunc") < 0, sevenths.amin()
+
+
+@case
 def a_single_factor_keeps_its_bits(device):
     x, tiny = ramp(40, dtype=torch.float16).to(device), torch.tensor(1e-8).to(device)
     return (x * 1e-4 / tiny).long(), (x * 1e4 * tiny * 1e7).long()

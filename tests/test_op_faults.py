@@ -147,6 +147,12 @@ def scattered_sums_in_16_bits(device):
 
 
 @program
+def shifts_of_booleans(device):
+    flags = data(device, 5) > 0
+    return flags << 3, torch.full((5,), 12, device=device) >> flags
+
+
+@program
 def loops_that_do_not_divide_evenly(device):
     scales = data(device, 5).repeat_interleave(16)[:70]
     return data(device, 3, 70) * scales, data(device, 19, 3, 21).permute(2, 1, 0).cumsum(1).sum(2)

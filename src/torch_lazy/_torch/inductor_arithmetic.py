@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch._inductor import ir, lowering
-from torch._inductor.codegen.cpp import CppVecKernel, CppVecOverrides
+from torch._inductor.codegen.cpp import CppOverrides, CppVecKernel, CppVecOverrides
 from torch._inductor.virtualized import V, ops
 
 from torch_lazy._torch.dispatch import Op, aten, overloads_of, schema_of
@@ -38,18 +38,32 @@ _variance_as_usual = lowering.var_mean_helper_
 
 @contextlib.contextmanager
 def eager_arithmetic() -> Iterator[None]:
-    vectors: dict[str, Any] = {
-        name: x for name, x in vars(_Vectors).items() if isinstance(x, staticmethod)
-    }
     unfused = {op: functools.partial(_in_eager, op) for op in (*UNFUSED, _RANGE)}
     divisions = {op: functools.partial(_divide, op) for op in _DIVISIONS}
     with (
-        mock.patch.multiple(CppVecOverrides, **vectors),
+        mock.patch.multiple(CppOverrides, **_methods_of(_Scalars)),
+        mock.patch.multiple(CppVecOverrides, **_methods_of(_Vectors)),
         mock.patch.dict(lowering.lowerings, unfused | divisions),
         mock.patch.object(CppVecKernel, "store_reduction", _store_reduction),
         mock.patch.object(lowering, "var_mean_helper_", _variance),
     ):
         yield
+
+
+def _methods_of(owner: type) -> dict[str, Any]:
+    return {name: x for name, x in vars(owner).items() if isinstance(x, staticmethod)}
+
+
+class _Scalars:
+    """C++ widens a short integer to `int`, which would then not wrap, or match its neighbours."""
+
+    @staticmethod
+    def abs(x: Any) -> str:
+        return f"decltype({x})(std::abs({x}))"
+
+    @staticmethod
+    def truncdiv(a: Any, b: Any) -> str:
+        return f"decltype({a})({a} / {b})"
 
 
 class _Vectors:

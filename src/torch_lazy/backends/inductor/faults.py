@@ -144,6 +144,12 @@ def _complex_number(node: Any) -> bool:
     return isinstance(node.args[1], complex) and not node.args[0].dtype.is_complex
 
 
+@_fault_in("__lshift__", "__rshift__")
+def _boolean_operand(node: Any) -> bool:
+    """The meta kernel refuses one, which eager promotes."""
+    return any(x.dtype is torch.bool for x in node.operands)
+
+
 @_fault_in("lerp")
 def _integer_ends(node: Any) -> bool:
     """It subtracts them before they are promoted, which overflows."""
