@@ -115,6 +115,18 @@ def short_integers_stay_short_in_scalar_code(device):
 
 
 @case
+def booleans_of_any_origin_mix(device):
+    small, flags = ramp(40, dtype=torch.int8).to(device), ramp(40).flip(0).to(device) > 0
+    rows = torch.arange(12, device=device).view(2, 6)
+    return (
+        [compare(small > 0, flags) for compare in (torch.eq, torch.lt, torch.ge)],
+        ramp(40).to(device).to(torch.int8).bool().min(),
+        (small > 0).view(torch.uint8).clone().view(torch.bool) + torch.arange(40, device=device),
+        (rows == rows.amax(1, keepdim=True)).max(1)[1],
+    )
+
+
+@case
 def a_single_factor_keeps_its_bits(device):
     x, tiny = ramp(40, dtype=torch.float16).to(device), torch.tensor(1e-8).to(device)
     return (x * 1e-4 / tiny).long(), (x * 1e4 * tiny * 1e7).long()

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.codegen.cpp import CppOverrides, CppVecKernel, CppVecOverrides
+from torch._inductor.codegen.cpp_utils import unify_mask_base_type
 from torch._inductor.virtualized import V, ops
 
 from torch_lazy._torch.dispatch import Op, aten, overloads_of, schema_of
@@ -32,6 +33,7 @@ _VARIANCES = (aten.std, aten.std_mean, aten.var, aten.var_mean)
 
 _divide_as_usual = lowering.lowerings[aten.div.Tensor_mode]
 _remainder_as_usual = CppVecOverrides.remainder
+_bitcast_as_usual = CppVecOverrides.to_dtype_bitcast
 _store_as_usual = CppVecKernel.store_reduction
 _variance_as_usual = lowering.var_mean_helper_
 
@@ -66,8 +68,33 @@ class _Scalars:
         return f"decltype({a})({a} / {b})"
 
 
+def _comparison(symbol: str, as_usual: Callable[[Any, Any], str]) -> Any:
+    """Booleans are masks, whose C++ type depends on the op that made them."""
+
+    def compare(a: Any, b: Any) -> str:
+        if a.dtype is not torch.bool:
+            return as_usual(a, b)
+        left, right = unify_mask_base_type(V.kernel.compute, (a, b))
+        return f"{left} {symbol} {right}"
+
+    compare.__name__ = as_usual.__name__  # Inductor finds the op on scalars by it.
+    return staticmethod(compare)
+
+
 class _Vectors:
-    """C++ for ops on vectors, where Inductor's own is a formula that loses digits."""
+    """C++ for ops on vectors, where Inductor's own loses digits or does not compile."""
+
+    eq = _comparison("==", CppVecOverrides.eq)
+    lt = _comparison("<", CppVecOverrides.lt)
+    le = _comparison("<=", CppVecOverrides.le)
+    gt = _comparison(">", CppVecOverrides.gt)
+    ge = _comparison(">=", CppVecOverrides.ge)
+
+    @staticmethod
+    def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+        if dtype is torch.bool:
+            return ops.to_dtype(x, dtype)
+        return _bitcast_as_usual(x, dtype, src_dtype)
 
     @staticmethod
     def expm1(x: Any) -> str:

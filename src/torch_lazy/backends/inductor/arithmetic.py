@@ -26,6 +26,7 @@ _BYTE_REDUCTIONS = (
     aten.max.default, aten.max.dim, aten.min.default, aten.min.dim, aten.prod.default,
     aten.prod.dim_int,
 )  # fmt: skip
+_ON_FLAGS = (aten.all, aten.any, aten.prod)
 _BYTES = (torch.int8, torch.uint8)
 _EXACT_IN_BFLOAT16 = range(-256, 257)
 _MEAN = 1
@@ -105,13 +106,14 @@ def _compared_in_float32(rule: _Rule) -> _Rule:
 def _bytes_as_integers(op: Op, rule: _Rule | None) -> _Rule:
     """Inductor loads part of a vector of bytes and reduces all of it, padding included.
 
-    It also forgets that `any` and `all` of uint8 are uint8.
+    It also forgets that `any` and `all` of uint8 are uint8, and fails to order booleans.
     """
 
     def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         dtype = kwargs.get("dtype") or x.dtype
         is_product = op.overloadpacket is aten.prod
-        if dtype not in _BYTES or (is_product and not kwargs.get("dtype")):
+        orders_flags = dtype is torch.bool and op.overloadpacket not in _ON_FLAGS
+        if not (dtype in _BYTES or orders_flags) or (is_product and not kwargs.get("dtype")):
             return NotImplemented if rule is None else rule(x, *args, **kwargs)
         kwargs.pop("dtype", None)
         results = op(x.to(dtype).int(), *args, **kwargs)
