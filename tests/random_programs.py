@@ -317,13 +317,15 @@ def extrema(d):
 
 def sums(d):
     x, dim = d.x, d.dim()
+    # Eager's norm of a single element is just its rounding error, over the root of epsilon.
+    epsilon = 1 if d.t.shape[-1:] == (1,) else 1e-5
     return [f"({x} > 0).{d.choice(['any', 'all', 'sum'])}({dim})"], [
         f"{x}.sum({d.dims()}, keepdim={d.flag()})",
         f"{x}.mean({d.dims()}, keepdim={d.flag()})",
         f"{x}.cumsum({dim})",
         f"{x}.var({dim}, correction=0)",
         f"{x}.logsumexp({dim})",
-        f"F.layer_norm({x}, {[*d.t.shape[-1:]]})",
+        f"F.layer_norm({x}, {[*d.t.shape[-1:]]}, eps={epsilon})",
     ]
 
 

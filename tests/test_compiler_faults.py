@@ -127,6 +127,15 @@ def booleans_of_any_origin_mix(device):
 
 
 @case
+def writes_to_the_bits_of_floats(device):
+    x, places = ramp(4, 5, 8).to(device), torch.tensor([1, 3]).to(device)
+    rows = x[..., 0] * 2
+    rows.copy_(rows.flip(-1))
+    bits = torch.where(rows.abs() > 1, rows, 1).view(torch.int32)
+    return bits.index_fill(1, places, 1) * 2, (x + 1).view(torch.int32).index_fill(1, places, 7)
+
+
+@case
 def a_single_factor_keeps_its_bits(device):
     x, tiny = ramp(40, dtype=torch.float16).to(device), torch.tensor(1e-8).to(device)
     return (x * 1e-4 / tiny).long(), (x * 1e4 * tiny * 1e7).long()

@@ -46,6 +46,8 @@ def careful_writes() -> Iterator[None]:
 
 def _is_writable(write: Any) -> bool:
     """Whether each element of its target has a place of its own, as a broadcast's do not."""
+    if _changes_dtype(write.args[0]):
+        return False
     target, extent = write.args[0].meta["val"], 1
     steps = zip(_examples(target.stride()), _examples(target.shape), strict=True)
     for stride, size in sorted(steps):
@@ -53,6 +55,13 @@ def _is_writable(write: Any) -> bool:
             return False
         extent += stride * (size - 1)
     return True
+
+
+def _changes_dtype(view: Any) -> bool:
+    """Inductor can only read through a view as another dtype."""
+    while getattr(view.target, "is_view", False) and view.target is not aten.view.dtype:
+        view = view.args[0]
+    return view.target is aten.view.dtype
 
 
 def _examples(sizes: Any) -> list[int]:
