@@ -7,8 +7,8 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
-.PHONY: demo test lint conformance sweep sweep-edges sweep-samples sweep-programs bench \
-	test-distributed test-install test-simulated-gpu clean
+.PHONY: demo test lint conformance sweep sweep-edges sweep-samples sweep-programs sweep-alarms \
+	bench test-distributed test-install test-simulated-gpu clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -32,7 +32,7 @@ conformance: .venv/has-testing
 sweep: .venv/has-dev
 	$(BIN)/python tests/sweep_writes.py $(ARGS)
 
-# These three take COMPILER=xla. As in: make sweep-edges COMPILER=xla ARGS="--share 0.1"
+# These four take COMPILER=xla. As in: make sweep-edges COMPILER=xla ARGS="--share 0.1"
 sweep-edges: .venv/has-dev
 	$(BIN)/python tests/sweep_edges.py --backend $(COMPILER) $(ARGS)
 
@@ -41,6 +41,9 @@ sweep-samples: .venv/has-testing
 
 sweep-programs: .venv/has-dev
 	$(BIN)/python tests/sweep_programs.py --backend $(COMPILER) $(ARGS)
+
+sweep-alarms: .venv/has-dev
+	$(BIN)/python tests/sweep_alarms.py --backend $(COMPILER) $(ARGS)
 
 # To compare with PyTorch/XLA, name its environment: make bench ARGS="--torch-xla ENV/bin/python"
 bench: .venv/has-dev

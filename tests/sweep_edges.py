@@ -111,8 +111,8 @@ def summands(case, wanted):
         return (sizes.mean(1) if "mean" in case.family else sizes.sum(1)) * growth
     if "prod" in case.family and is_inexact(wanted):
         growth *= coarseness(wanted)
-    if case.family in ("_log_softmax", "logsumexp"):  # A sum's relative error becomes absolute.
-        return torch.full_like(size_of(wanted), growth)
+    if case.family in ("_log_softmax", "logsumexp", "logcumsumexp"):
+        return torch.full_like(size_of(wanted), growth)  # A sum's relative error becomes absolute.
     return size_of(wanted) * growth
 
 
@@ -176,7 +176,7 @@ UNSPECIFIED = [
     ),
     Unspecified(
         "The order of a reduction's terms changes with the layout and the number of threads.",
-        f"{ACCUMULATING} *softmax logsumexp",
+        f"{ACCUMULATING} *softmax log*sumexp",
         terms=summands,
     ),
     Unspecified(
@@ -252,22 +252,33 @@ UNSPECIFIED = [
 ]
 
 
-def is_subnormal(x):
+def is_subnormal(x, factor=1):
+    """Or would be, if divided by the factor."""
     if not is_inexact(x):
         return torch.zeros_like(x, dtype=torch.bool)
     parts = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x[..., None]
-    return ((parts.double().abs() < widest(x).tiny) & (parts.double() != 0)).any(-1)
+    return ((parts.double().abs() < widest(x).tiny * factor) & (parts.double() != 0)).any(-1)
 
 
 def has_subnormal(case, got, wanted):
-    given = [is_subnormal(x).any(1) if case.layout else is_subnormal(x) for x in case.operands]
+    given = [is_subnormal(x, 2) for x in case.operands]  # Formulas halve them on the way.
+    given = [x.any(1) if case.layout else x for x in given]
     numbers = [x for x in case.settings.values() if isinstance(x, float)]
     given += [is_subnormal(torch.tensor(x)) for x in numbers]
     return functools.reduce(operator.or_, (fitted(x, got) for x in given), is_subnormal(wanted))
 
 
 LIMITS = {
-    "xla": [Unspecified("XLA flushes subnormal floats to zero on the CPU.", "*", has_subnormal)],
+    "xla": [
+        Unspecified("XLA flushes subnormal floats to zero on the CPU.", "*", has_subnormal),
+        Unspecified(
+            "Its tanh is off by a few last places, and the input multiplies 1 - tanh².",
+            "gelu_backward mish_backward",
+            terms=lambda case, _: (
+                size_of(case.operands[0]) * size_of(case.operands[1]).clamp(1, 10) ** 2
+            ),
+        ),
+    ],
 }
 """Where eager's answer is definite, and a backend's documented limit keeps it from giving that."""
 
@@ -327,10 +338,13 @@ def eager_answers(case):
     except (RuntimeError, TypeError, OverflowError):
         return None
     answers[0] = [x[: len(y)] for x, y in zip(*answers, strict=True)]
+    torch.set_default_dtype(torch.float64)  # For a function of integers.
     try:
         return [*answers, by_row(case, run(case, widened))]
     except RuntimeError:
         return [*answers, answers[0]]
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def size_of(x):

@@ -49,7 +49,7 @@ def test_binary_op_on_edge_values(name):
 def test_polygamma_zeta_and_nan_to_num_at_the_ends_of_the_line():
     def program(device):
         x = torch.tensor([math.inf, -math.inf, math.nan]).to(device)
-        gammas = [x.polygamma(order) for order in range(4)]
+        gammas = [x.polygamma(order) for order in (0, 2, 3)]
         return gammas, torch.special.zeta(3, x), x.nan_to_num(-0.0).signbit()
 
     assert_lowered(program)

@@ -31,6 +31,8 @@ _COMPILER_OPTIONS: dict[str, str | bool] = {
     # Otherwise XLA copies an optimizer's state before each update in place.
     "xla_cpu_copy_insertion_use_region_analysis": True,
 }
+_NOT_DECOMPOSED = ("aten::ldexp", "aten::soft_margin_loss", "aten::soft_margin_loss_backward")
+"""Their decompositions overflow where eager's kernels do not, or the other way round."""
 
 
 class XlaBackend(Backend):
@@ -154,4 +156,8 @@ def _ops_with_rules() -> frozenset[Op]:
 @functools.cache
 def _decompositions() -> Mapping[Op, Callable[..., Any]]:
     table = functional_decompositions()
-    return {op: function for op, function in table.items() if rule_named(op.name()) is None}
+    return {
+        op: function
+        for op, function in table.items()
+        if rule_named(op.name()) is None and schema_of(op).name not in _NOT_DECOMPOSED
+    }

@@ -17,6 +17,10 @@ _NAMES = (
 TO_JAX: dict[torch.dtype, Any] = {getattr(torch, name): jnp.dtype(name) for name in _NAMES}
 TO_TORCH: dict[Any, torch.dtype] = {theirs: ours for ours, theirs in TO_JAX.items()}
 
+_ROUNDS_TO_E4M3 = 464
+_BEYOND_E4M3 = torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).item()
+"""This dtype has no infinity. XLA overflows to NaN, and recent versions of eager saturate."""
+
 
 def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
@@ -51,6 +55,9 @@ def cast(x: Any, dtype: Any) -> Array:
         x = x.astype(np.int64)  # Eager wraps where XLA would saturate.
     if isinstance(x, Array) and is_bool(x) and not is_exact(target):
         x = x.astype(np.uint8)  # XLA makes a choice of a product with a mask, so inf * False is 0.
+    if isinstance(x, Array) and dtype == jnp.float8_e4m3fn and x.dtype != dtype:
+        x = x.astype(np.float32)
+        x = jnp.where(jnp.abs(x) > _ROUNDS_TO_E4M3, jnp.copysign(_BEYOND_E4M3, x), x)
     if isinstance(x, Array):
         return lax.convert_element_type(x, dtype)
     with np.errstate(all="ignore"):

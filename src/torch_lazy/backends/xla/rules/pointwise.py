@@ -21,10 +21,9 @@ from torch_lazy.backends.xla.rules.table import Rule, Type, computes, lowers, po
 
 _SAME_IN_JAX: dict[str, Rule] = {
     "acos": lax.acos, "acosh": lax.acosh, "asin": lax.asin, "asinh": lax.asinh, "atan": lax.atan,
-    "atanh": lax.atanh, "cos": lax.cos, "sin": lax.sin,
-    "tan": lax.tan, "tanh": lax.tanh, "exp": lax.exp, "expm1": lax.expm1,
-    "log": lax.log, "log10": jnp.log10, "log1p": lax.log1p, "log2": jnp.log2, "sqrt": lax.sqrt,
-    "rsqrt": lax.rsqrt, "reciprocal": lax.reciprocal, "neg": lax.neg, "ceil": jnp.ceil,
+    "cos": lax.cos, "sin": lax.sin, "tan": lax.tan, "tanh": lax.tanh, "exp": lax.exp,
+    "expm1": lax.expm1, "log": lax.log, "log10": jnp.log10, "log1p": lax.log1p, "log2": jnp.log2,
+    "sqrt": lax.sqrt, "rsqrt": lax.rsqrt, "reciprocal": lax.reciprocal, "ceil": jnp.ceil,
     "floor": jnp.floor, "trunc": jnp.trunc, "atan2": jnp.arctan2, "hypot": jnp.hypot,
     "maximum": jnp.maximum, "minimum": jnp.minimum, "fmax": jnp.fmax,
     "fmin": jnp.fmin, "fmod": jnp.fmod, "remainder": jnp.remainder, "gcd": jnp.gcd,
@@ -37,10 +36,10 @@ for _name, _function in _SAME_IN_JAX.items():
 pointwise("copysign")(jnp.copysign)
 pointwise("deg2rad")(jnp.deg2rad)
 pointwise("rad2deg")(jnp.rad2deg)
+pointwise("logaddexp")(jnp.logaddexp)
 pointwise("logaddexp2")(jnp.logaddexp2)
 pointwise("clamp_min")(jnp.maximum)
 pointwise("clamp_max")(jnp.minimum)
-pointwise("_conj_physical", "_conj", "prims::conj", "prims::conj_physical")(jnp.conj)
 pointwise("bitwise_left_shift", "__lshift__", "prims::shift_left")(jnp.left_shift)
 pointwise("bitwise_right_shift", "__rshift__", "prims::shift_right_arithmetic")(jnp.right_shift)
 
@@ -70,7 +69,8 @@ for _name, _function in {
     "abs": jnp.abs, "isnan": jnp.isnan, "isinf": jnp.isinf, "isneginf": jnp.isneginf,
     "isposinf": jnp.isposinf, "signbit": jnp.signbit, "prims::abs": jnp.abs,
     "prims::isfinite": jnp.isfinite, "prims::signbit": jnp.signbit, "prims::real": jnp.real,
-    "prims::imag": jnp.imag,
+    "prims::imag": jnp.imag, "neg": lax.neg, "prims::neg": lax.neg, "_conj": jnp.conj,
+    "_conj_physical": jnp.conj, "prims::conj": jnp.conj, "prims::conj_physical": jnp.conj,
 }.items():  # fmt: skip
     computes(_name)(_unpromoted(_function))
 
@@ -176,8 +176,9 @@ def _lerp(start: Array, end: Array, weight: Array) -> Array:
 
 @lowers("pow", "prims::pow")
 def _pow(out: Type, base: Any, exponent: Any) -> Array:
+    require(not is_complex(out), "real numbers")
     x = operand(base, out.dtype)
-    if not isinstance(exponent, (Array, complex)) and not is_bool(x):
+    if not isinstance(exponent, Array) and not is_bool(x):
         if exponent in (0, 1, 2, 3) or (exponent in (-1, -2) and not is_exact(x)):
             return lax.integer_pow(x, int(exponent))
         if exponent in (0.5, -0.5):
@@ -200,16 +201,6 @@ def _integer_power(x: Array, y: Array) -> Array:
     return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, result)
 
 
-@pointwise("logaddexp")
-def _logaddexp(x: Array, y: Array) -> Array:
-    if not is_complex(x):
-        return jnp.logaddexp(x, y)
-    # JAX would wrap the phase.
-    high, low = jnp.where(x.real < y.real, y, x), jnp.where(x.real < y.real, x, y)
-    both_infinite = jnp.isinf(high.real) & (high.real == low.real)
-    return jnp.where(both_infinite, high, high + lax.log1p(lax.exp(low - high)))
-
-
 @pointwise("clamp")
 def _clamp(x: Array, low: Array | None, high: Array | None) -> Array:
     x = x if low is None else jnp.maximum(x, low)
@@ -218,9 +209,7 @@ def _clamp(x: Array, low: Array | None, high: Array | None) -> Array:
 
 @pointwise("sign", "sgn", "prims::sign")
 def _sign(x: Array) -> Array:
-    if is_bool(x):
-        return x
-    return lax.sign(x) if is_complex(x) else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+    return x if is_bool(x) else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 
 @computes("round", "prims::round")
@@ -263,12 +252,6 @@ def _nextafter(out: Type, x: Array, y: Array) -> Array:
 @computes("frexp.Tensor", "prims::frexp")
 def _frexp(out: Type, x: Array) -> tuple[Array, Array]:
     return jnp.frexp(x)
-
-
-@pointwise("ldexp.Tensor")
-def _ldexp(x: Array, exponent: Array) -> Array:
-    require(not is_exact(x), "a floating-point result")
-    return x * jnp.power(cast(2, x.dtype), exponent)
 
 
 @lowers("nan_to_num")

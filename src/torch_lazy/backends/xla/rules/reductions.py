@@ -149,18 +149,21 @@ def _at_least(x: Array, out: Type) -> Array:
 
 @computes("linalg_vector_norm")
 def _vector_norm(out: Type, x: Array, order: float, dims: Any, *_: Any) -> Array:
+    require(not is_complex(x), "real numbers")
     return norm(_at_least(x, out), order, reduced(x, dims))
 
 
 @computes("linalg__powsum")
 def _powsum(out: Type, x: Array, order: float, dims: Any, *_: Any) -> Array:
+    require(not is_complex(x), "real numbers")
     return (jnp.abs(_at_least(x, out)) ** order).sum(reduced(x, dims))
 
 
 @lowers("logsumexp")
 def _logsumexp(out: Type, x: Array, dims: Any, keepdim: bool) -> Array:
+    require(not is_complex(x), "real numbers")
     x, axes = operand(x, out.dtype), reduced(x, dims)
-    peak = x.real.max(axes, keepdims=True, initial=-np.inf)
+    peak = x.max(axes, keepdims=True, initial=-np.inf)
     peak = jnp.where(jnp.isinf(peak), 0, peak)
     return lax.log(lax.exp(x - peak).sum(axes, keepdims=True)) + peak
 

@@ -37,16 +37,13 @@ def _with_one_zero(function: Rule) -> Rule:
 
 
 pointwise("erf", "prims::erf")(lax.erf)
+_in_float64("atanh", "prims::atanh")(lax.atanh)
 _in_float64("cosh", "prims::cosh")(lax.cosh)
 _in_float64("sinh", "prims::sinh")(lax.sinh)
 _in_float64("exp2", "prims::exp2")(lax.exp2)
 _in_float64("erfc", "prims::erfc")(lax.erfc)
 _in_float64("erfinv", "prims::erf_inv")(lax.erf_inv)
 _in_float64("igamma", "prims::igamma")(special.gammainc)
-_in_float64("i0", "special_modified_bessel_i0", "prims::bessel_i0")(special.i0)
-_in_float64("special_i1", "special_modified_bessel_i1", "prims::bessel_i1")(
-    _with_one_zero(special.i1)
-)
 _in_float64("special_i0e", "prims::bessel_i0e")(lax.bessel_i0e)
 _in_float64("special_i1e", "prims::bessel_i1e")(_with_one_zero(lax.bessel_i1e))
 _in_float64("special_ndtri", "prims::ndtri")(special.ndtri)
@@ -77,10 +74,8 @@ def _digamma(x: Array) -> Array:
 @lowers("polygamma")
 def _polygamma(out: Type, order: int, x: Array) -> Array:
     _require_narrow(out)
+    require(order != 1, "another order than 1, whose poles eager misses by its rounding of pi")
     x = cast(operand(x, out.dtype), np.float64)
-    if order == 1:  # By reflection, which decides what eager gives at the poles.
-        series = jnp.where(x == np.inf, 0, _zeta(2, jnp.where(x < 0.5, 1 - x, x)))
-        return jnp.where(x < 0.5, (np.pi / lax.sin(np.pi * x)) ** 2 - series, series)
     if order == 0:
         return _digamma(x)
     return (-1) ** (order + 1) * math.gamma(order + 1) * _zeta(order + 1, x)
@@ -108,41 +103,3 @@ def _sinc(x: Array) -> Array:
 @pointwise("xlogy")
 def _xlogy(x: Array, y: Array) -> Array:
     return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * lax.log(y))
-
-
-def _polynomial(first: Callable[[Array], Array], following: Rule, shifted: bool = False) -> Rule:
-    """An orthogonal polynomial, from its term of degree one and its three-term recurrence."""
-
-    def rule(x: Array, degree: Array) -> Array:
-        x, degree = jnp.broadcast_arrays(x + x - 1 if shifted else x, cast(degree, np.int64))
-
-        def step(k: Array, terms: tuple[Array, Array]) -> Any:
-            before, last = terms
-            return last, jnp.where(k < degree, following(x, cast(k, x.dtype), last, before), last)
-
-        value = lax.fori_loop(1, degree.max(), step, (jnp.ones_like(x), first(x)))[1]
-        return jnp.where(degree > 0, value, cast(degree == 0, x.dtype))
-
-    return rule
-
-
-_CHEBYSHEV: dict[str, Callable[[Array], Array]] = {
-    "t": lambda x: x, "u": lambda x: 2 * x, "v": lambda x: 2 * x - 1, "w": lambda x: 2 * x + 1,
-}  # fmt: skip
-for _kind, _first in _CHEBYSHEV.items():
-    for _prefix in ("", "shifted_"):
-        _in_float64(f"special_{_prefix}chebyshev_polynomial_{_kind}")(
-            _polynomial(_first, lambda x, k, p, q: 2 * x * p - q, shifted=bool(_prefix))
-        )
-_in_float64("special_laguerre_polynomial_l")(
-    _polynomial(lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
-)
-_in_float64("special_hermite_polynomial_h")(
-    _polynomial(lambda x: 2 * x, lambda x, k, p, q: 2 * x * p - 2 * k * q)
-)
-_in_float64("special_hermite_polynomial_he")(
-    _polynomial(lambda x: x, lambda x, k, p, q: x * p - k * q)
-)
-_in_float64("special_legendre_polynomial_p")(
-    _polynomial(lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
-)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 from jax import Array
 
-from torch_lazy.backends.xla.dtypes import cast, operand, wide
+from torch_lazy.backends.xla.dtypes import cast, is_complex, operand, wide
 
 Type: TypeAlias = Any
 Ints: TypeAlias = tuple[int, ...]
@@ -60,9 +60,13 @@ def computes(*names: str) -> Callable[[_F], _F]:
 
 
 def pointwise(*names: str) -> Callable[[_F], _F]:
-    """Enter a rule that takes no `out`, and all arrays and numbers in the arithmetic's dtype."""
+    """Enter a rule that takes no `out`, and all arrays and numbers in the arithmetic's dtype.
+
+    It is for real numbers: XLA's complex functions have other branch cuts and limits than eager's.
+    """
 
     def promoted(out: Type, x: Any) -> Any:
+        require(not is_complex(out), "real numbers")
         return operand(x, out.dtype) if isinstance(x, (Array, int, float, complex)) else x
 
     return _decorator(
