@@ -115,6 +115,12 @@ def short_integers_stay_short_in_scalar_code(device):
 
 
 @case
+def squares_and_sizes_of_integers_may_be_negative(device):
+    x = torch.tensor([-128, 12, 3], dtype=torch.int8).to(device)
+    return x.abs() >= 0, x * x < 0, (x * x).abs(), x.square() >= 0, x.abs().clamp(min=0)
+
+
+@case
 def booleans_of_any_origin_mix(device):
     small, flags = ramp(40, dtype=torch.int8).to(device), ramp(40).flip(0).to(device) > 0
     rows = torch.arange(12, device=device).view(2, 6)

@@ -14,7 +14,7 @@ from torch_lazy import config
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("backend", "tvm", "choose from .*'inductor', .*'interpreter'.*'torchscript', 'xla'"),
+        ("backend", "tvm", "choose from .*'inductor', .*'interpreter'.*'torchscript', .*'xla'"),
         ("backend", None, "not a valid backend"),
         ("compile", "never", "TORCH_LAZY_COMPILE.*'background', 'blocking'"),
         ("rng", 1, "choose from 'eager'"),

@@ -79,8 +79,9 @@ def test_a_program_can_catch_the_error_and_try_a_smaller_batch(backend):
             optimizers[model].zero_grad()
             torch_lazy.mark_step()
 
-        for model in (eager, lazy):
-            train(model, 8192)
+        train(lazy, 8192)
+        torch.lazy.synchronize()
+        train(eager, 8192)  # Second, since XLA frees its workspace a moment after it is done.
         torch.lazy.empty_cache()
         size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (size + (64 << 20), -1))

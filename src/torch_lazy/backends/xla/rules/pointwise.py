@@ -66,13 +66,31 @@ def _unpromoted(function: Callable[..., Array]) -> Rule:
 
 
 for _name, _function in {
-    "abs": jnp.abs, "isnan": jnp.isnan, "isinf": jnp.isinf, "isneginf": jnp.isneginf,
-    "isposinf": jnp.isposinf, "signbit": jnp.signbit, "prims::abs": jnp.abs,
+    "isnan": jnp.isnan, "isinf": jnp.isinf, "isneginf": jnp.isneginf,
+    "isposinf": jnp.isposinf, "signbit": jnp.signbit,
     "prims::isfinite": jnp.isfinite, "prims::signbit": jnp.signbit, "prims::real": jnp.real,
     "prims::imag": jnp.imag, "neg": lax.neg, "prims::neg": lax.neg, "_conj": jnp.conj,
     "_conj_physical": jnp.conj, "prims::conj": jnp.conj, "prims::conj_physical": jnp.conj,
 }.items():  # fmt: skip
     computes(_name)(_unpromoted(_function))
+
+
+@computes("abs", "prims::abs")
+def _abs(out: Type, x: Array) -> Array:
+    """XLA takes its `abs` to be positive, but the least integer's wraps round."""
+    return jnp.maximum(x, -x) if _is_signed(x) else jnp.abs(x)
+
+
+def _is_signed(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.signedinteger)
+
+
+def _multiply(x: Array, y: Array) -> Array:
+    """XLA takes a square to be positive too. Unsigned integers have the same bits."""
+    if not _is_signed(x):
+        return jnp.multiply(x, y)
+    unsigned = f"u{x.dtype}"
+    return (x.astype(unsigned) * y.astype(unsigned)).astype(x.dtype)
 
 
 @lowers("where.self", "prims::where")
@@ -128,7 +146,7 @@ def _factors(out: Type, x: Any, y: Any) -> tuple[Array, Array]:
 
 @lowers("mul", "prims::mul")
 def _mul(out: Type, x: Any, y: Any) -> Array:
-    return jnp.multiply(*_factors(out, x, y))
+    return _multiply(*_factors(out, x, y))
 
 
 @lowers("div", "prims::div")
@@ -179,7 +197,9 @@ def _pow(out: Type, base: Any, exponent: Any) -> Array:
     require(not is_complex(out), "real numbers")
     x = operand(base, out.dtype)
     if not isinstance(exponent, Array) and not is_bool(x):
-        if exponent in (0, 1, 2, 3) or (exponent in (-1, -2) and not is_exact(x)):
+        if exponent == 2:
+            return _multiply(x, x)
+        if exponent in (0, 1, 3) or (exponent in (-1, -2) and not is_exact(x)):
             return lax.integer_pow(x, int(exponent))
         if exponent in (0.5, -0.5):
             return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
