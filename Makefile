@@ -4,18 +4,23 @@ BACKEND ?= interpreter
 COMPILER ?= inductor
 DEVICE_TYPE ?= cpu
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
 .PHONY: demo test lint conformance sweep sweep-edges sweep-samples sweep-programs sweep-alarms \
-	bench test-distributed test-install test-simulated-gpu clean
+	bench test-slow test-distributed test-install test-simulated-gpu clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(PYTEST) $(ARGS)
+
+test-slow: .venv/has-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

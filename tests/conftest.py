@@ -12,12 +12,15 @@ os.environ["PYTHONWARNINGS"] = ",".join(
 )
 
 import contextlib
+import gc
 
 import pytest
 import torch
 from helpers import CheckingBackend, use
 
 import torch_lazy
+from torch_lazy.graph import check
+from torch_lazy.graph.node import map_values
 from torch_lazy.runtime import background, cutting, policy, race
 
 torch_lazy.register_backend("checking", CheckingBackend)
@@ -26,6 +29,27 @@ torch_lazy.register_backend("checking", CheckingBackend)
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::torch_lazy.MismatchWarning")
     config.addinivalue_line("filterwarnings", "error::torch_lazy.UncompiledOpWarning")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that the tests import.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def meta_kernels_are_asked_once():
+    """The checking backend meets the same nodes again and again, and they are half of its time."""
+    fake_results, known = check.fake_results, {}
+
+    def remembered(op, args, kwargs, sizes):
+        types = map_values(lambda x: [x.dtype, x.shape], (args, [*kwargs.items()]))
+        key = op, repr((types, sizes, torch.get_default_dtype()))
+        if key not in known:
+            known[key] = fake_results(op, args, kwargs, sizes)
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(check, "fake_results", remembered)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -189,7 +189,13 @@ def run_programs(count, phases=tuple(Phase)):
 
 @pytest.mark.parametrize(
     ("name", "programs"),
-    [("interpreter", 150), ("checking", 80), ("torchscript", 60), ("xla", 15), ("inductor", 4)],
+    [
+        ("interpreter", 150),
+        ("checking", 80),
+        ("torchscript", 60),
+        ("xla", 15),
+        pytest.param("inductor", 4, marks=pytest.mark.slow),
+    ],
 )
 def test_random_programs_match_eager(name, programs):
     use(name)

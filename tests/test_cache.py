@@ -183,7 +183,8 @@ def test_a_resized_graph_has_its_own_size():
     assert [entry.program.nbytes for entry in cutting.cache.entries()] == [8, 16]
 
 
-def test_ten_thousand_training_steps_keep_nothing(monkeypatch):
+@pytest.mark.parametrize("steps", [2_000, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_thousands_of_training_steps_keep_nothing(monkeypatch, steps):
     monkeypatch.setattr(journal, "MAX_SPANS", 16)
     metrics.reset()
     use("checking", compile="background")
@@ -200,4 +201,4 @@ def test_ten_thousand_training_steps_keep_nothing(monkeypatch):
             torch.lazy.wait_compiles()
 
     early = objects_after(range(100), step)
-    assert objects_after(range(100, 10_000), step) < early + 50
+    assert objects_after(range(100, steps), step) < early + 50

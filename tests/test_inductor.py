@@ -188,7 +188,7 @@ def test_our_own_vector_functions_are_within_three_units_in_the_last_place(has_o
     assert count("UncachedCompile") == 1
 
 
-@pytest.mark.parametrize("unsafe_math", "01")
+@pytest.mark.parametrize("unsafe_math", ["0", pytest.param("1", marks=pytest.mark.slow)])
 def test_vector_functions_are_right_with_avx2(unsafe_math):
     """In a process of its own: a library with unsafe math turns off subnormals as it loads."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):

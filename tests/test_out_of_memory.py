@@ -60,7 +60,7 @@ def test_donors_are_copied_only_until_the_room_has_proved_enough(monkeypatch):
     assert backups == [200, 100]
 
 
-@pytest.mark.parametrize("backend", ["inductor", "xla"])
+@pytest.mark.parametrize("backend", ["inductor", pytest.param("xla", marks=pytest.mark.slow)])
 def test_a_program_can_catch_the_error_and_try_a_smaller_batch(backend):
     source = """
         import copy, resource, torch, torch_lazy

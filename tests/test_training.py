@@ -1,5 +1,7 @@
 """Real models train on the device with eager's losses, on a few graphs that repeat."""
 
+import itertools
+
 import pytest
 from helpers import CPU, LAZY, count, fallbacks, use
 from models import MODELS, training_losses
@@ -17,8 +19,15 @@ def waiting_for_compiles(losses):
         yield loss
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("backend_name", ["interpreter", "checking", "torchscript", "inductor"])
+@pytest.mark.parametrize(
+    ("backend_name", "name"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.slow] * (pair == ("inductor", "bert")))
+        for pair in itertools.product(
+            ["interpreter", "checking", "torchscript", "inductor"], MODELS
+        )
+    ],
+)
 def test_model_matches_eager(name, backend_name):
     expected = list(training_losses(MODELS[name], CPU, STEPS))
     use(backend_name, compile="background")

@@ -47,7 +47,9 @@ def compiled(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["llama", pytest.param("bert", marks=pytest.mark.slow), "conv_net"]
+)
 def test_model_trains_as_in_eager(name):
     steps = 8
 
