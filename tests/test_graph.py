@@ -8,6 +8,7 @@ import torch
 from helpers import LAZY, CheckingBackend, assert_matches_eager, assert_same, count, ramp, use
 
 from torch_lazy import Node, Value, mark_step
+from torch_lazy.trace import shapes
 from torch_lazy.trace.buffer import buffer_of
 
 aten = torch.ops.aten
@@ -142,6 +143,23 @@ def test_norms_of_16_bit_inputs_keep_float32_statistics(name):
                 torch.autograd.grad(y, [x, norm.weight], y.detach().cos(), retain_graph=True),
             ]
         return results
+
+    assert_matches_eager(program, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_large_norms_in_mixed_precision(backend, dtype):
+    def program(device):
+        norms = [
+            torch.nn.BatchNorm1d(4, affine=False).eval(),
+            torch.nn.BatchNorm1d(4, track_running_stats=False),
+            torch.nn.InstanceNorm1d(4, affine=True),
+            torch.nn.GroupNorm(2, 4),
+            torch.nn.LayerNorm(64),
+        ]
+        x = ramp(shapes.REAL_KERNEL_LIMIT // 128, 4, 64, dtype=dtype).to(device).requires_grad_()
+        results = [norm.to(device)(x) for norm in norms]
+        return results, [torch.autograd.grad(y, x, y.detach().cos()) for y in results]
 
     assert_matches_eager(program, rtol=0.02, atol=0.02)
 

@@ -77,6 +77,10 @@ def _suits_meta_kernel(operator: Operator, layouts: Sequence[Layout]) -> bool:
     family = operator.family
     if family in op_tables.NO_META_KERNEL or family in op_tables.INEXACT_META_KERNEL:
         return False
+    # In mixed precision they give side results, such as a norm's statistics, the wrong dtype.
+    precisions = {each.dtype for each in layouts if each.dtype.is_floating_point}
+    if len(operator.returned) > 1 and len(precisions) > 1:
+        return False
     # Only the real kernel refuses to index a dimension that is empty.
     sizes = [each.numel for each in layouts]
     return sum(sizes) > REAL_KERNEL_LIMIT and all(sizes)
