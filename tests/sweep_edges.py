@@ -234,7 +234,9 @@ UNSPECIFIED = [
     Unspecified(
         "On the CPU, eager rounds a partial product to float16, where it may overflow.",
         "mse_loss_backward sigmoid_backward",
-        lambda case, _, wanted: wanted.isinf() & (case.dtype is torch.float16),
+        lambda case, got, wanted: (
+            (wanted.isinf() | wanted.isnan() & (got == 0)) & (case.dtype is torch.float16)
+        ),
     ),
     Unspecified(
         "C++ leaves undefined a cast to an integer that cannot hold the value.", "to", does_not_fit

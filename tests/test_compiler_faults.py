@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import CPU, LAZY, CheckingBackend, assert_same, count, ramp, use
 
 import torch_lazy
+from torch_lazy.backends.inductor import faults
 
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
 BACKENDS = ["inductor", "torchscript", pytest.param("xla", marks=needs_jax)]
@@ -121,6 +122,12 @@ def squares_and_sizes_of_integers_may_be_negative(device):
 
 
 @case
+def a_scaled_sum_of_booleans_is_boolean(device):
+    first, second = ramp(2, 100).to(device) > 0
+    return first.add(second, alpha=3), first.add(second, alpha=0), first.add(second, alpha=3).sum()
+
+
+@case
 def booleans_of_any_origin_mix(device):
     small, flags = ramp(40, dtype=torch.int8).to(device), ramp(40).flip(0).to(device) > 0
     rows = torch.arange(12, device=device).view(2, 6)
@@ -210,3 +217,11 @@ def test_stock_inductor_keeps_its_rewrites():
     compiled_results("inductor")
     assert config.pattern_matcher and config.joint_graph_constant_folding
     assert index_propagation.IndexPropagation.propagate_sympy.__name__ == "propagate_sympy"
+
+
+def test_a_store_that_would_overrun_its_buffer_fails_the_compile(monkeypatch):
+    monkeypatch.delitem(faults._TESTS, "aten::add")
+    use("inductor")
+    flags = (ramp(100) > 0).to(LAZY)
+    with pytest.raises(Exception, match=r"static_assert\(fits"):
+        flags.add(flags, alpha=3).cpu()

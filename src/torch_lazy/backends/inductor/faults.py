@@ -138,6 +138,12 @@ def _complex_scatter(node: Any) -> bool:
     return node.results.dtype.is_complex
 
 
+@_fault_in("add")
+def _scaled_booleans(node: Any) -> bool:
+    """It makes integers of them, and stores those in the booleans' memory."""
+    return node.results.dtype is torch.bool and node.kwargs.get("alpha", 1) != 1
+
+
 @_fault_in("eq", "ne")
 def _complex_number(node: Any) -> bool:
     """It fails to lower the comparison of a real tensor with one."""

@@ -59,6 +59,16 @@ extern "C" PyObject* kernel_number(int number, void* data_pointer_function) {
 # Sigmoid negates first.
 _FUNCTION_CALL = re.compile(r"\b(tmp\d+(?:\.neg\(\))?)\.(cos|erf|exp|log|sin|tanh)\(\)")
 
+# A vector's `store` takes any pointer, so one of a wider type would silently overrun its buffer.
+_STORE = re.compile(r"^[ \t]*(tmp\d+)\.store\((\w*out_ptr\d+)", re.MULTILINE)
+_CHECKED_STORE = r"static_assert(fits<decltype(\1), decltype(\2)>);\g<0>"
+_FITS = """
+template <class Vector, class Pointer, class = void> constexpr bool fits = true;  // A mask checks.
+template <class Vector, class T>
+constexpr bool fits<Vector, T*, std::void_t<typename Vector::value_type>> =
+    sizeof(typename Vector::value_type) == sizeof(T);
+"""
+
 _INCLUDE = re.compile(r"^[ \t]*#include .*$", re.MULTILINE)
 _MEMBERS = {"p": "pointer", "i": "integer", "f": "real"}
 
@@ -113,10 +123,11 @@ def _defined_by(statement: ast.stmt) -> set[str]:
 
 def _one_file(kernels: list[_Kernel]) -> str:
     includes = dict.fromkeys(x.strip() for _, code in kernels for x in _INCLUDE.findall(code))
-    parts, table = [*includes, Path(__file__).with_name("functions.cpp").read_text()], []
+    functions = Path(__file__).with_name("functions.cpp").read_text()
+    parts, table = [*includes, functions, _FITS], []
     for number, (types, code) in enumerate(kernels):
         body = _INCLUDE.sub("", code).replace('extern "C"', "static")
-        body = _FUNCTION_CALL.sub(r"quick::\2(\1)", body)
+        body = _FUNCTION_CALL.sub(r"quick::\2(\1)", _STORE.sub(_CHECKED_STORE, body))
         parts.append(f"namespace k{number} {{{body}}}")
         kinds = "".join("p" if "*" in x else "i" if "int" in x else "f" for x in types)
         arguments = ", ".join(
