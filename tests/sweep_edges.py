@@ -493,7 +493,7 @@ def scalar_loops(backend):
         stack.enter_context(mock.patch.object(Numbers, "has_varied", lambda *_: True))
         if backend == "inductor":
             target = "torch_lazy._torch.inductor_loops._select_as_usual"
-            stack.enter_context(mock.patch(target, lambda *_: ([], [])))
+            stack.enter_context(mock.patch(target, lambda *_: ([], [], False)))
         yield
 
 

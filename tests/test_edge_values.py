@@ -39,6 +39,13 @@ def test_a_share_of_the_sweep(compiler):
     assert len(found) > 20 and not {name: text for name, text in found.items() if text}
 
 
+def test_a_share_of_the_sweep_in_scalar_loops():
+    chosen = sweep_edges.share_of([torch.float32, torch.int8], 0.01, seed=1)
+    with sweep_edges.scalar_loops("inductor"):
+        found = dict(sweep_edges.sweep("inductor", chosen))
+    assert len(found) > 5 and not {name: text for name, text in found.items() if text}
+
+
 def test_the_sweep_finds_an_error_of_a_few_last_places():
     class Inexact(CheckingBackend):
         def compile(self, graph):
