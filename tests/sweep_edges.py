@@ -87,6 +87,15 @@ def product_overflows(case, got, wanted):
     return (size > widest(got).max) | are_zeros(case, got, wanted)
 
 
+def quotient_overflows(case, got, wanted):
+    operands = operands_of(case)
+    if not is_inexact(got) or len(operands) != 2:
+        return torch.tensor(False)
+    dividend, divisor = operands
+    is_finite = dividend.isfinite() & (divisor != 0)
+    return wanted.isnan() & is_finite & ((dividend / divisor).abs() > widest(got).max)
+
+
 def widest(x):
     """The range of the arithmetic for this result."""
     return torch.finfo(x.dtype if x.itemsize >= 4 else torch.float32)
@@ -193,6 +202,11 @@ UNSPECIFIED = [
         "Eager's vector code overflows at half of the largest value, and its scalar code does not.",
         "cosh sinh",
         lambda _, got, wanted: wanted.isinf() & (size_of(got) > torch.finfo(got.dtype).max / 2),
+    ),
+    Unspecified(
+        "Eager's vector code gives NaN if the quotient overflows, and its scalar code does not.",
+        "fmod",
+        quotient_overflows,
     ),
     Unspecified(
         "Among equal values, or NaNs, a median's index may be any.",
@@ -492,8 +506,13 @@ def scalar_loops(backend):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Numbers, "has_varied", lambda *_: True))
         if backend == "inductor":
-            target = "torch_lazy._torch.inductor_loops._select_as_usual"
-            stack.enter_context(mock.patch(target, lambda *_: ([], [], False)))
+            from torch_lazy._torch import inductor_loops
+
+            select = inductor_loops._select_as_usual
+            untiled = mock.patch.object(
+                inductor_loops, "_select_as_usual", lambda *args: ([], [], *select(*args)[2:])
+            )
+            stack.enter_context(untiled)
         yield
 
 

@@ -128,6 +128,17 @@ def a_scaled_sum_of_booleans_is_boolean(device):
 
 
 @case
+def operands_of_two_dtypes(device):
+    halves, large = torch.tensor([1, 0.999, -torch.inf]).half().to(device), torch.tensor(-(2**24))
+    return (
+        F.huber_loss(halves.bfloat16(), halves * 2, reduction="none"),
+        F.smooth_l1_loss(halves, large.to(device).expand(3), reduction="none"),
+        torch.xlogy(large.to(device).expand(3), halves),
+        torch.ones(3, dtype=torch.uint8, device=device).logical_xor(large.to(device)),
+    )
+
+
+@case
 def booleans_of_any_origin_mix(device):
     small, flags = ramp(40, dtype=torch.int8).to(device), ramp(40).flip(0).to(device) > 0
     rows = torch.arange(12, device=device).view(2, 6)
@@ -217,6 +228,15 @@ def test_stock_inductor_keeps_its_rewrites():
     compiled_results("inductor")
     assert config.pattern_matcher and config.joint_graph_constant_folding
     assert index_propagation.IndexPropagation.propagate_sympy.__name__ == "propagate_sympy"
+
+
+def test_wide_logits_overflow_in_their_targets_dtype():
+    def loss(device):
+        logits = torch.tensor([-1e300, 2], dtype=torch.float64).to(device)
+        return F.binary_cross_entropy_with_logits(logits, torch.zeros(2).to(device))
+
+    use("inductor")
+    assert_same(loss(LAZY), loss(CPU))
 
 
 def test_a_store_that_would_overrun_its_buffer_fails_the_compile(monkeypatch):

@@ -162,6 +162,12 @@ def _integer_ends(node: Any) -> bool:
     return node.args[0].dtype is not node.results.dtype
 
 
+@_fault_in("binary_cross_entropy_with_logits", "huber_loss")
+def _mixed_dtypes(node: Any) -> bool:
+    """Their decompositions promote and round at other places than eager does."""
+    return len({x.dtype for x in node.operands}) > 1
+
+
 @_fault_in("std_mean", "var_mean")
 def _mean_of_nothing(node: Any) -> bool:
     """It gives 0 instead of NaN."""

@@ -12,6 +12,7 @@ import torch
 from torch_lazy._torch.dispatch import aten
 from torch_lazy.graph.builder import Builder, rule_for
 from torch_lazy.graph.node import Value
+from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.signature import Signature
 
 _Results: TypeAlias = tuple[list[Value], list[Value]]
@@ -62,6 +63,26 @@ def _scattered_sums(
         for x in operands
     ]
     return lower(widened, Value(-1, torch.float32, target.shape))
+
+
+@rule_for(RULES, "smooth_l1_loss", "xlogy")
+def _promoted(b: Builder, signature: Signature, operands: list[Any], lower: _Lower) -> _Results:
+    """The kernels round their operands to the result's dtype first. The decompositions do not."""
+    result = signature.returns
+    if isinstance(result, Layout):
+        operands = [b.cast(x, result.dtype) if isinstance(x, Value) else x for x in operands]
+    return lower(operands, result)
+
+
+@rule_for(RULES, "logical_and", "logical_or", "logical_xor")
+def _logical(b: Builder, signature: Signature, operands: list[Any], lower: _Lower) -> _Results:
+    """The kernels cast a 0-d operand to the common dtype, in which it may be zero."""
+    first, second, *out = operands
+    common = torch.result_type(
+        *(torch.empty([1] * len(x.shape), dtype=x.dtype, device="meta") for x in (first, second))
+    )
+    pair = [x if x.shape else b.cast(x, common) for x in (first, second)]
+    return lower([*pair, *out], signature.returns)
 
 
 @rule_for(RULES, "_linalg_det", "_linalg_slogdet")
