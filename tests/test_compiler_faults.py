@@ -139,6 +139,19 @@ def operands_of_two_dtypes(device):
 
 
 @case
+def divisors_of_the_least_integer(device):
+    x = torch.tensor([-128, -128, 12, 0, -128], dtype=torch.int8).to(device)
+    return x.gcd(x.roll(1)), x.gcd(x.flip(0) // 5)
+
+
+@case
+def complex_infinities(device):
+    inf, nan = torch.inf, torch.nan
+    z = torch.tensor([complex(inf, nan), complex(-inf, inf), 3 - 4j, 0.5 + 2j]).to(device)
+    return z.abs(), torch.view_as_real(z.flip(0) / z)[1:2].isnan(), z[2:] / z[2:].flip(0)
+
+
+@case
 def booleans_of_any_origin_mix(device):
     small, flags = ramp(40, dtype=torch.int8).to(device), ramp(40).flip(0).to(device) > 0
     rows = torch.arange(12, device=device).view(2, 6)

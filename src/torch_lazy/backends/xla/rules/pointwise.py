@@ -26,7 +26,7 @@ _SAME_IN_JAX: dict[str, Rule] = {
     "sqrt": lax.sqrt, "rsqrt": lax.rsqrt, "reciprocal": lax.reciprocal, "ceil": jnp.ceil,
     "floor": jnp.floor, "trunc": jnp.trunc, "atan2": jnp.arctan2, "hypot": jnp.hypot,
     "maximum": jnp.maximum, "minimum": jnp.minimum, "fmax": jnp.fmax,
-    "fmin": jnp.fmin, "fmod": jnp.fmod, "remainder": jnp.remainder, "gcd": jnp.gcd,
+    "fmin": jnp.fmin, "fmod": jnp.fmod, "remainder": jnp.remainder,
     "bitwise_and": jnp.bitwise_and, "bitwise_or": jnp.bitwise_or, "bitwise_xor": jnp.bitwise_xor,
     "bitwise_not": jnp.invert,
 }  # fmt: skip
@@ -75,10 +75,14 @@ for _name, _function in {
     computes(_name)(_unpromoted(_function))
 
 
-@computes("abs", "prims::abs")
-def _abs(out: Type, x: Array) -> Array:
+def _size(x: Array) -> Array:
     """XLA takes its `abs` to be positive, but the least integer's wraps round."""
+    if is_complex(x):  # An infinite part outweighs a NaN.
+        return jnp.where(jnp.isinf(x), np.inf, jnp.abs(x))
     return jnp.maximum(x, -x) if _is_signed(x) else jnp.abs(x)
+
+
+computes("abs", "prims::abs")(_unpromoted(_size))
 
 
 def _is_signed(x: Array) -> bool:
@@ -130,7 +134,20 @@ def divide(x: Array, y: Any) -> Array:
     below 1. It cannot if the divisor depends on `x`.
     """
     x, y = jnp.broadcast_arrays(x, cast(y, x.dtype))
+    if is_complex(x):
+        return _complex_quotient(x, y)
     return lax.div(x, lax.select(jnp.isnan(x), x, y) if is_float(x) else y)
+
+
+def _complex_quotient(x: Array, y: Array) -> Array:
+    """Smith's method, as in eager. XLA's own recovers limits where that gives NaN."""
+    a, b, c, d = x.real, x.imag, y.real, y.imag
+    is_flat = jnp.abs(c) >= jnp.abs(d)
+    ratio = jnp.where(is_flat, d / c, c / d)
+    scale = 1 / jnp.where(is_flat, c + d * ratio, d + c * ratio)
+    real = jnp.where(is_flat, a + b * ratio, a * ratio + b) * scale
+    imag = jnp.where(is_flat, b - a * ratio, b * ratio - a) * scale
+    return jnp.where(y == 0, lax.complex(a / jnp.abs(c), b / jnp.abs(d)), lax.complex(real, imag))
 
 
 def _is_single(y: Any) -> bool:
@@ -219,6 +236,18 @@ def _integer_power(x: Array, y: Array) -> Array:
     start = (jnp.ones_like(x), x, jnp.where(y < 0, y & 1, y))
     result = lax.while_loop(lambda state: state[2].any(), step, start)[0]
     return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, result)
+
+
+@pointwise("gcd", "prims::gcd")
+def _gcd(x: Array, y: Array) -> Array:
+    """`jnp.gcd` never ends for the least integer, whose size is negative."""
+
+    def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, b = pair
+        return jnp.where(a == 0, a, lax.rem(b, a)), jnp.where(a == 0, b, a)
+
+    x, y = jnp.broadcast_arrays(_size(x), _size(y))
+    return lax.while_loop(lambda pair: pair[0].any(), step, (x, y))[1]
 
 
 @pointwise("clamp")
