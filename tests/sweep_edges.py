@@ -3,7 +3,8 @@
 Too slow for the test suite, which runs a small share: `make sweep-edges` runs it.
 
 Eager answers twice, with its vector loops and with its scalar ones, and either answer will do. A
-result that is not exactly rounded may also be no further than eager's from a float64 run.
+result that is not exactly rounded may also be no further than eager's from a float64 run, which
+for a variance of float64 values is given them less their mean.
 """
 
 import argparse
@@ -347,6 +348,12 @@ def widened(x, transposed=False):
     )
 
 
+def centred(x, transposed=False):
+    """With the same variance, which eager now finds without subtracting large terms."""
+    x = widened(x)
+    return as_given(x - x.mean(1, keepdim=True), transposed)
+
+
 def eager_answers(case):
     """From the vector loops, from the scalar ones, and in float64. None if eager refuses."""
     try:
@@ -355,8 +362,9 @@ def eager_answers(case):
         return None
     answers[0] = [x[: len(y)] for x, y in zip(*answers, strict=True)]
     torch.set_default_dtype(torch.float64)  # For a function of integers.
+    is_widest_variance = case.family in ("std", "var") and case.dtype is torch.float64
     try:
-        return [*answers, by_row(case, run(case, widened))]
+        return [*answers, by_row(case, run(case, centred if is_widest_variance else widened))]
     except RuntimeError:
         return [*answers, answers[0]]
     finally:

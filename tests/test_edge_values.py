@@ -46,6 +46,19 @@ def test_a_share_of_the_sweep_in_scalar_loops():
     assert len(found) > 5 and not {name: text for name, text in found.items() if text}
 
 
+def test_a_scalar_loop_adds_many_equal_terms_as_closely_as_eager():
+    def program(device):
+        rows = [torch.full((3, 1100), 0.1, dtype=x).to(device) for x in (torch.float, torch.double)]
+        return [x.sum(1) for x in rows]
+
+    use("inductor")
+    with sweep_edges.scalar_loops("inductor"):
+        single, double = (x.cpu() for x in program("lazy"))
+    assert count("ExecuteCompiled") == 1 and not count("ExecuteChecked")
+    torch.testing.assert_close(single, program("cpu")[0], rtol=5e-7, atol=0)
+    torch.testing.assert_close(double, program("cpu")[1], rtol=1e-15, atol=0)
+
+
 def test_the_sweep_finds_an_error_of_a_few_last_places():
     class Inexact(CheckingBackend):
         def compile(self, graph):

@@ -55,6 +55,17 @@ def test_polygamma_zeta_and_nan_to_num_at_the_ends_of_the_line():
     assert_lowered(program)
 
 
+def test_the_gamma_functions_that_are_left_to_pytorch():
+    def program(device):
+        ends = torch.tensor([math.inf, -math.inf, math.nan]).to(device)
+        x = torch.tensor([-20.3, -8.7, -2, -0.4, 0, 0.3, 12], dtype=torch.float64, device=device)
+        orders = torch.tensor([0, 0.5, 1, 2, 2.5, 3], dtype=torch.float64, device=device)
+        return ends.polygamma(1), torch.special.zeta(orders[:, None], x), x.polygamma(4)
+
+    assert_matches_eager(program)
+    assert fallbacks() == ["aten::polygamma", "aten::special_zeta"]
+
+
 def test_a_bags_maximum_is_nan_only_if_its_first_row_is():
     def program(device):
         table = torch.tensor([[1, math.nan], [math.nan, 2], [3, -math.inf], [0, 0]]).to(device)

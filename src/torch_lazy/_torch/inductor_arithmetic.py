@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._inductor import ir, lowering
-from torch._inductor.codegen.cpp import CppOverrides, CppVecKernel, CppVecOverrides
+from torch._inductor.codegen.cpp import CppKernel, CppOverrides, CppVecKernel, CppVecOverrides
 from torch._inductor.codegen.cpp_utils import unify_mask_base_type
 from torch._inductor.virtualized import V, ops
 
@@ -30,10 +31,13 @@ _RANGE = aten.arange.start_step
 """Only a range of fractions is still one by the time that it is lowered."""
 _DIVISIONS = (aten.div.Scalar_mode, aten.div.Tensor_mode)
 _VARIANCES = (aten.std, aten.std_mean, aten.var, aten.var_mean)
+_WIDER = {"float": "double"} | ({"double": "long double"} if platform.machine() == "x86_64" else {})
+"""Elsewhere a long double is emulated, or no wider."""
 
 _divide_as_usual = lowering.lowerings[aten.div.Tensor_mode]
 _remainder_as_usual = CppVecOverrides.remainder
 _bitcast_as_usual = CppVecOverrides.to_dtype_bitcast
+_declare_as_usual = CppKernel._gen_reduction_prefix
 _store_as_usual = CppVecKernel.store_reduction
 _variance_as_usual = lowering.var_mean_helper_
 
@@ -46,6 +50,7 @@ def eager_arithmetic() -> Iterator[None]:
         mock.patch.multiple(CppOverrides, **_methods_of(_Scalars)),
         mock.patch.multiple(CppVecOverrides, **_methods_of(_Vectors)),
         mock.patch.dict(lowering.lowerings, unfused | divisions),
+        mock.patch.object(CppKernel, "_gen_reduction_prefix", _declare_total),
         mock.patch.object(CppVecKernel, "store_reduction", _store_reduction),
         mock.patch.object(lowering, "var_mean_helper_", _variance),
     ):
@@ -128,6 +133,13 @@ def _divide(op: Op, a: Any, b: Any, *, rounding_mode: str | None) -> Any:
     if is_wrong and dtype.is_floating_point:
         return _in_eager(op, a, b, rounding_mode=rounding_mode)
     return quotient
+
+
+def _declare_total(kernel: Any, name: Any, c_type: str, reduction: str, *rest: Any) -> Any:
+    """A scalar loop adds its terms one by one, so it needs more digits than eager's cascade."""
+    if reduction == "sum" and not isinstance(kernel, CppVecKernel):
+        c_type = _WIDER.get(c_type, c_type)
+    return _declare_as_usual(kernel, name, c_type, reduction, *rest)
 
 
 def _store_reduction(kernel: Any, *args: Any) -> None:

@@ -78,6 +78,8 @@ def _promoted(b: Builder, signature: Signature, operands: list[Any], lower: _Low
 def _logical(b: Builder, signature: Signature, operands: list[Any], lower: _Lower) -> _Results:
     """The kernels cast a 0-d operand to the common dtype, in which it may be zero."""
     first, second, *out = operands
+    if first.shape and second.shape:
+        return lower(operands, signature.returns)
     common = torch.result_type(
         *(torch.empty([1] * len(x.shape), dtype=x.dtype, device="meta") for x in (first, second))
     )
