@@ -21,7 +21,9 @@ from helpers import CheckingBackend, use
 import torch_lazy
 from torch_lazy.graph import check
 from torch_lazy.graph.node import map_values
-from torch_lazy.runtime import background, cutting, policy, race
+from torch_lazy.runtime import cuts
+from torch_lazy.runtime.compile import policy, queue
+from torch_lazy.runtime.execute import speed_check
 
 torch_lazy.register_backend("checking", CheckingBackend)
 
@@ -69,14 +71,14 @@ def private_disk_cache(tmp_path_factory):
 def no_decisions_by_the_clock(monkeypatch):
     """Only `wait_compiles` starts a background compile, and no executable counts as slower."""
     monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", 1e9)
-    monkeypatch.setattr(race, "SLACK_SECONDS", 1e9)
+    monkeypatch.setattr(speed_check, "SLACK_SECONDS", 1e9)
 
 
 @pytest.fixture(autouse=True)
 def fresh_device():
     """Each test starts on the interpreter, with nothing pending, cached or counted."""
     use("interpreter")
-    cutting.cache.clear()
+    cuts.cache.clear()
     CheckingBackend.graphs.clear()
     torch_lazy.metrics.reset()
     torch.manual_seed(0)
@@ -84,8 +86,8 @@ def fresh_device():
     use("interpreter")
     with contextlib.suppress(Exception):
         torch_lazy.mark_step(wait=True)
-    background.wait()
-    background.ended.clear()
+    queue.wait()
+    queue.ended.clear()
 
 
 @pytest.fixture(params=["interpreter", "checking"])

@@ -11,16 +11,16 @@ from helpers import LAZY, assert_same, count, fallbacks, ramp, use
 from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
-from torch_lazy.backends import hardware
-from torch_lazy.backends.inductor.replay import (
+from torch_lazy.backends.inductor.cuda.cuda_graphs import (
     BYTES_PER_LAUNCH,
     MAX_CAPTURES,
     WARM_UP_RUNS,
     Replayed,
 )
-from torch_lazy.backends.inductor.triton_executable import Module
-from torch_lazy.runtime import cutting
-from torch_lazy.trace.buffer import buffer_of
+from torch_lazy.backends.inductor.cuda.executable import Module
+from torch_lazy.memory import hardware
+from torch_lazy.runtime import cuts
+from torch_lazy.trace.storage.buffer import buffer_of
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -294,7 +294,7 @@ def test_inductors_module_is_loaded_from_the_disk_and_replayed(gpu, monkeypatch)
     weight = torch.zeros(3).to("lazy")
     for step in range(1, 7):
         if step == 2:
-            cutting.cache.clear()
+            cuts.cache.clear()
         batch = torch.ones(3).to("lazy")
         total = weight.add_(batch + batch).sum()
         assert total.item() == 6 * step

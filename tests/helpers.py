@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 import torch_lazy
-from torch_lazy.backends import hardware
+from torch_lazy.memory import hardware
 
 CPU = torch.device("cpu")
 LAZY = torch.device("lazy")

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from helpers import CheckingBackend, use
 
 import torch_lazy
-from torch_lazy.runtime import cutting, policy
+from torch_lazy.runtime import cuts
+from torch_lazy.runtime.compile import policy
 
 TIMEOUT = datetime.timedelta(minutes=5)
 """Long enough for a rank to wait while the other compiles, on a busy machine."""
@@ -97,7 +98,7 @@ def _serve(rank, folder, pipe):
         try:
             function = getattr(importlib.import_module(module), name)
             use(backend)
-            cutting.cache.clear()
+            cuts.cache.clear()
             torch_lazy.metrics.reset()
             torch.manual_seed(0)
             result = function(rank, *args)

@@ -30,8 +30,9 @@ from edge_cases import DTYPES, cases
 from helpers import LAZY, count, fallbacks, use
 
 import torch_lazy
-from torch_lazy.runtime import cutting, jobs
-from torch_lazy.trace.lowering.numbers import Numbers
+from torch_lazy.lowering.numbers import Numbers
+from torch_lazy.runtime import cuts
+from torch_lazy.runtime.compile import jobs
 
 CASES_PER_GRAPH = 75
 LOOPS = ("vector", "scalar")
@@ -514,11 +515,11 @@ def scalar_loops(backend):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Numbers, "has_varied", lambda *_: True))
         if backend == "inductor":
-            from torch_lazy._torch import inductor_loops
+            from torch_lazy._torch.inductor import tuning
 
-            select = inductor_loops._select_as_usual
+            select = tuning._select_as_usual
             untiled = mock.patch.object(
-                inductor_loops, "_select_as_usual", lambda *args: ([], [], *select(*args)[2:])
+                tuning, "_select_as_usual", lambda *args: ([], [], *select(*args)[2:])
             )
             stack.enter_context(untiled)
         yield
@@ -535,7 +536,7 @@ def sweep(backend, chosen):
         taken = (each for each in answered if each[1][1])
         while batch := dict(itertools.islice(taken, CASES_PER_GRAPH)):
             yield from zip(batch, differences(list(batch.values()), backend), strict=True)
-            cutting.cache.clear()
+            cuts.cache.clear()
 
 
 def share_of(dtypes, share, seed, only=("*",)):

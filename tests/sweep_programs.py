@@ -19,7 +19,7 @@ from helpers import CPU, LAZY, count, use
 from random_programs import program_for
 
 import torch_lazy
-from torch_lazy.runtime import jobs
+from torch_lazy.runtime.compile import jobs
 
 PER_GRAPH = 30
 MARGIN = 4

@@ -11,8 +11,8 @@ import torch
 from helpers import assert_matches_eager, ramp, use
 
 import torch_lazy
-from torch_lazy._torch import inductor_writes
-from torch_lazy.backends.inductor import sweeps
+from torch_lazy._torch.inductor.fixes import writes
+from torch_lazy.backends.inductor.passes import stencils
 
 SIZE = 12
 
@@ -58,7 +58,7 @@ def program_for(seed):
 if __name__ == "__main__":
     use("inductor")
     torch_lazy.config.check = "off"
-    inductor_writes.LARGE_TENSOR = sweeps.MIN_ELEMENTS = 1
+    writes.LARGE_TENSOR = stencils.MIN_ELEMENTS = 1
     with tempfile.TemporaryDirectory() as torch_lazy.config.cache_dir:
         for seed in range(*map(int, sys.argv[1:] or ["60"])):
             print(seed, end=" ", flush=True)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from torch_lazy import mark_step
-from torch_lazy.runtime import cache
+from torch_lazy.runtime.cache import graphs
 
 picks = st.integers(0, 99)
 small = st.integers(0, 3)
@@ -206,6 +206,6 @@ def test_the_programs_catch_a_key_that_ignores_wiring(monkeypatch):
     def careless_key(tape, executor_key):
         return tuple(item for item in tape.code if not isinstance(item, int))
 
-    monkeypatch.setattr(cache, "key_of", careless_key)
+    monkeypatch.setattr(graphs, "key_of", careless_key)
     with pytest.raises((AssertionError, BaseExceptionGroup)):
         run_programs(150, phases=[Phase.generate])

@@ -21,8 +21,10 @@ from portable_backend import Portable
 import torch_lazy
 from torch_lazy import config, explain, wait_compiles
 from torch_lazy._torch.pickling import dumps
-from torch_lazy.runtime import background, crowding, cutting, policy, race
-from torch_lazy.runtime.race import Race
+from torch_lazy.runtime import cuts
+from torch_lazy.runtime.compile import policy, queue, threads
+from torch_lazy.runtime.execute import speed_check
+from torch_lazy.runtime.execute.speed_check import Race
 
 TESTS = str(Path(__file__).parent)
 
@@ -48,7 +50,7 @@ def until(condition):
 def orders(tmp_path_factory):
     """One file for the module, since a worker keeps the variables that it started with."""
     path = tmp_path_factory.mktemp("portable") / "orders"
-    background._queue.worker.stop()
+    queue._queue.worker.stop()
     os.environ["PORTABLE_ORDERS"] = str(path)
     yield path
     del os.environ["PORTABLE_ORDERS"]
@@ -72,7 +74,7 @@ def test_a_program_is_sent_to_a_worker_without_any_lazy_tensor():
     x = ramp(3).to(LAZY)
     for _ in range(2):  # The second time, the signatures know where the free shells are.
         x.sin().cos().sum().item()
-    program = cutting.cache.entries()[-1].program
+    program = cuts.cache.entries()[-1].program
     assert any(each.signature.homes[0] for each in program.instructions)
     for each in pickle.loads(dumps(program)).instructions:
         assert each.signature.homes == [None, None]
@@ -113,7 +115,7 @@ def test_steps_go_on_while_a_compile_does_and_then_run_its_result(monkeypatch):
     steps(5)
     assert (count("ExecuteInterpreted"), count("BackendCompile")) == (6, 0)
     Gated.gate.set()
-    background.wait()
+    queue.wait()
     steps(2)
     assert (count("ExecuteCompiled"), count("BackendCompile")) == (2, 1)
 
@@ -122,22 +124,22 @@ def test_steps_go_on_while_a_compile_does_and_then_run_its_result(monkeypatch):
 def test_a_crowded_interpreter_leaves_the_compiler_a_core(share, while_compiling, monkeypatch):
     clock = SimpleNamespace(perf_counter=itertools.count().__next__)
     clock.thread_time = itertools.count(step=share).__next__
-    monkeypatch.setattr(crowding, "time", clock)
+    monkeypatch.setattr(threads, "time", clock)
     monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", -1)
-    seen, interpret, before = [], cutting.interpret, torch.get_num_threads()
+    seen, interpret, before = [], cuts.interpret, torch.get_num_threads()
     monkeypatch.setattr(
-        cutting, "interpret", lambda *args: seen.append(torch.get_num_threads()) or interpret(*args)
+        cuts, "interpret", lambda *args: seen.append(torch.get_num_threads()) or interpret(*args)
     )
     Gated.gate.clear()
     install(Gated)
     torch.set_num_threads(3)
     try:
         steps(2)
-        until(background.is_compiling)
+        until(queue.is_compiling)
         steps(3)
         assert (seen[-1], torch.get_num_threads()) == (while_compiling, 3)
         Gated.gate.set()
-        background.wait()
+        queue.wait()
         steps(1, torch.sin)
         assert seen[-1] == 3
     finally:
@@ -149,7 +151,7 @@ def test_a_graph_that_has_cost_little_waits_for_wait_compiles():
     use("checking", compile="background")
     steps(1, torch.sin)
     steps(3)
-    background.wait()
+    queue.wait()
     assert count("BackendCompile") == 0
     wait_compiles()
     wait_compiles()
@@ -161,10 +163,10 @@ def test_the_costliest_graph_goes_first(monkeypatch):
     Gated.gate.clear()
     install(Gated)
     steps(2, torch.neg)
-    until(lambda: not background._queue.waiting)
+    until(lambda: not queue._queue.waiting)
     steps(2, torch.sin)
     steps(2, torch.cos)
-    background._queue.waiting[1].standing.cost += 100
+    queue._queue.waiting[1].standing.cost += 100
     Gated.gate.set()
     wait_compiles()
     assert [graph.nodes[0].op.name() for graph in CheckingBackend.graphs] == [
@@ -242,26 +244,26 @@ def test_a_compile_on_a_thread_runs_out_of_time_too(monkeypatch):
 
 @pytest.mark.parametrize("is_crowded", [False, True])
 def test_a_slower_executable_is_dropped_unless_a_compile_crowds_it(is_crowded, monkeypatch):
-    monkeypatch.setattr(crowding, "is_crowded", lambda: is_crowded)
+    monkeypatch.setattr(threads, "is_crowded", lambda: is_crowded)
 
     class Slow(torch_lazy.Backend):
         def compile(self, graph):
             module = graph.to_fx()
             return lambda *inputs: time.sleep(0.1) or module(*inputs)
 
-    monkeypatch.setattr(race, "SLACK_SECONDS", 0)
+    monkeypatch.setattr(speed_check, "SLACK_SECONDS", 0)
     install(Slow)
     steps(2)
     wait_compiles()
     steps(20)
     wait_compiles()
-    runs = 20 if is_crowded else 2 * race.HEATS
+    runs = 20 if is_crowded else 2 * speed_check.HEATS
     assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, runs)
     assert ("its executable was slower" in str(explain())) is not is_crowded
 
 
 def test_an_executable_that_only_met_a_busy_machine_is_kept(monkeypatch):
-    monkeypatch.setattr(race, "SLACK_SECONDS", 0)
+    monkeypatch.setattr(speed_check, "SLACK_SECONDS", 0)
     heat = Race(interpreted=1.0)
     while heat.is_open:
         heat.enter(4.0 if heat.wants_interpreter else 2.0, work=1)
@@ -310,7 +312,7 @@ UNGUARDED = f"""
 import os, sys, time
 sys.path.append({TESTS!r})
 import torch, torch_lazy, portable_backend
-from torch_lazy.runtime import policy
+from torch_lazy.runtime.compile import policy
 
 policy.SECONDS_PER_GRAPH = -1
 torch_lazy.register_backend("portable", portable_backend.Portable)

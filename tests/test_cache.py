@@ -8,8 +8,10 @@ import torch
 from helpers import LAZY, CheckingBackend, assert_matches_eager, assert_same, count, ramp, use
 
 from torch_lazy import mark_step, metrics
-from torch_lazy.runtime import cache, cutting, journal
-from torch_lazy.trace import recorder, shells, sites
+from torch_lazy.runtime import cuts, events
+from torch_lazy.runtime.cache import graphs
+from torch_lazy.trace import recorder, source_lines
+from torch_lazy.trace.storage import pool
 
 SCALAR_OPS = {
     "add": lambda x, s: x + s,
@@ -130,11 +132,11 @@ def test_a_loop_without_mark_step_is_cut_after_each_optimizer_step():
 
 
 def test_the_graph_cache_drops_what_has_gone_unused_longest(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_GRAPHS", 3)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 3)
     for size in (1, 2, 1, 3, 1, 4, 1, 5, 1, 2):
         ramp(size).to(LAZY).neg()
         mark_step()
-    assert len(cutting.cache) == 3
+    assert len(cuts.cache) == 3
     assert (count("UncachedCompile"), count("CachedCompile")) == (6, 4)
 
 
@@ -146,12 +148,12 @@ def objects_after(steps, step):
 
 
 def test_ever_new_shapes_fill_no_cache_without_bound(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_GRAPHS", 8)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 8)
     monkeypatch.setattr(recorder, "SIGNATURES_PER_OP", 8)
-    monkeypatch.setattr(sites, "MAX_BRANCHES", 16)
-    monkeypatch.setattr(journal, "MAX_SPANS", 16)
+    monkeypatch.setattr(source_lines, "MAX_BRANCHES", 16)
+    monkeypatch.setattr(events, "MAX_SPANS", 16)
     metrics.reset()
-    monkeypatch.setattr(shells, "MAX_SHELLS", 16)
+    monkeypatch.setattr(pool, "MAX_SHELLS", 16)
 
     def step(i):
         torch.ones(i, device=LAZY).erfc().erfinv()
@@ -162,8 +164,8 @@ def test_ever_new_shapes_fill_no_cache_without_bound(monkeypatch):
 
 
 def test_what_recorded_a_graph_goes_with_it(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_GRAPHS", 8)
-    monkeypatch.setattr(journal, "MAX_SPANS", 16)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 8)
+    monkeypatch.setattr(events, "MAX_SPANS", 16)
     metrics.reset()
 
     def step(i):
@@ -180,12 +182,12 @@ def test_a_resized_graph_has_its_own_size():
     for size in (2, 4):
         ramp(size).to(LAZY).neg_()
         mark_step()
-    assert [entry.program.nbytes for entry in cutting.cache.entries()] == [8, 16]
+    assert [entry.program.nbytes for entry in cuts.cache.entries()] == [8, 16]
 
 
 @pytest.mark.parametrize("steps", [2_000, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_thousands_of_training_steps_keep_nothing(monkeypatch, steps):
-    monkeypatch.setattr(journal, "MAX_SPANS", 16)
+    monkeypatch.setattr(events, "MAX_SPANS", 16)
     metrics.reset()
     use("checking", compile="background")
     weight = ramp(2, 2).to(LAZY).requires_grad_()

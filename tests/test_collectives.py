@@ -14,8 +14,8 @@ from helpers import CPU, LAZY, assert_same, count, fallbacks, ramp, run_script
 
 import torch_lazy
 from torch_lazy import mark_step
-from torch_lazy.runtime import flights
-from torch_lazy.trace.buffer import buffer_of
+from torch_lazy.runtime.execute import futures
+from torch_lazy.trace.storage.buffer import buffer_of
 
 BACKENDS = ["interpreter", "checking", "owning"]
 
@@ -214,13 +214,13 @@ def test_a_collective_under_torch_compile_is_sent_once_a_call(ranks):
 
 def drop_results(rank):
     totals, buffers = [], []
-    for step in range(3 * flights.MAX_FLIGHTS):
+    for step in range(3 * futures.MAX_FLIGHTS):
         x = torch.full((2,), step, device=LAZY)
         dist.all_reduce(x)
         buffers.append(weakref.ref(buffer_of(x)))
         if rank == 1:
             totals.append(x[0].item())
-        assert len(flights.under_way) <= flights.MAX_FLIGHTS + 1
+        assert len(futures.under_way) <= futures.MAX_FLIGHTS + 1
     del x
     torch.lazy.synchronize()
     gc.collect()
@@ -229,7 +229,7 @@ def drop_results(rank):
 
 
 def test_a_dropped_result_is_still_sent_once_and_then_freed(ranks):
-    steps = 3 * flights.MAX_FLIGHTS
+    steps = 3 * futures.MAX_FLIGHTS
     assert ranks.run(drop_results) == [([], steps), (list(range(0, 2 * steps, 2)), steps)]
 
 
@@ -323,9 +323,9 @@ def outlive_the_other(rank):
         x.cpu()
     # Even a program that never looks at a result hears of it.
     with pytest.raises(RuntimeError, match="raised by c10d::allreduce_"):
-        for _ in range(2 * flights.MAX_FLIGHTS):
+        for _ in range(2 * futures.MAX_FLIGHTS):
             dist.all_reduce(torch.ones(1, device=LAZY))
-    flights.under_way.clear()
+    futures.under_way.clear()
     return unrelated.tolist()
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import CPU, LAZY, CheckingBackend, assert_same, count, ramp, use
 
 import torch_lazy
-from torch_lazy.backends.inductor import faults
+from torch_lazy.backends.inductor.passes import workarounds
 
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
 BACKENDS = ["inductor", "torchscript", pytest.param("xla", marks=needs_jax)]
@@ -253,7 +253,7 @@ def test_wide_logits_overflow_in_their_targets_dtype():
 
 
 def test_a_store_that_would_overrun_its_buffer_fails_the_compile(monkeypatch):
-    monkeypatch.delitem(faults._TESTS, "aten::add")
+    monkeypatch.delitem(workarounds._TESTS, "aten::add")
     use("inductor")
     flags = (ramp(100) > 0).to(LAZY)
     with pytest.raises(Exception, match=r"static_assert\(fits"):

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_lazy
 from torch_lazy import mark_step
-from torch_lazy.trace import shapes
+from torch_lazy.trace.ops import shape_inference
 
 
 def runs():
@@ -188,10 +188,10 @@ BAD_CALLS = {
 }
 
 
-@pytest.mark.parametrize("limit", [shapes.REAL_KERNEL_LIMIT, -1], ids=["small", "large"])
+@pytest.mark.parametrize("limit", [shape_inference.REAL_KERNEL_LIMIT, -1], ids=["small", "large"])
 @pytest.mark.parametrize("name", BAD_CALLS)
 def test_bad_calls_raise_eagers_error_at_once(name, limit, monkeypatch):
-    monkeypatch.setattr(shapes, "REAL_KERNEL_LIMIT", limit)
+    monkeypatch.setattr(shape_inference, "REAL_KERNEL_LIMIT", limit)
     with pytest.raises((RuntimeError, IndexError)) as eager:
         BAD_CALLS[name](ramp(3, 4))
     x = ramp(3, 4).to(LAZY) + 0

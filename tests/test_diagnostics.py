@@ -18,7 +18,7 @@ from planted_fault import CosineForSine
 
 import torch_lazy
 from torch_lazy import MismatchError, StrictError, config, explain, mark_step, metrics, strict
-from torch_lazy.runtime import background
+from torch_lazy.runtime.compile import queue
 from torch_lazy.trace.tape import tapes
 
 
@@ -373,7 +373,7 @@ def test_spans_appear_in_the_profiler_and_messages_in_the_log(monkeypatch):
 
 
 def test_a_wait_for_compiles_is_no_part_of_recording_the_pending_ops(monkeypatch):
-    monkeypatch.setattr(background, "is_idle", iter([False, True]).__next__)
+    monkeypatch.setattr(queue, "is_idle", iter([False, True]).__next__)
     pending = ramp(3).to("lazy") + 1
     tape = tapes[pending.device.index]
     started = tape.started

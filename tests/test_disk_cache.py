@@ -14,7 +14,8 @@ from helpers import LAZY, assert_same, count, ramp, run_script, use
 import torch_lazy
 from torch_lazy import config
 from torch_lazy._torch.pickling import dumps
-from torch_lazy.runtime import cutting, disk_cache
+from torch_lazy.runtime import cuts
+from torch_lazy.runtime.cache import disk
 
 
 class Storing(torch_lazy.Backend):
@@ -47,7 +48,7 @@ def entries():
 
 def compiles_and_hits(program=lambda x: x.cos() * 2.5):
     """As a new process would see them."""
-    cutting.cache.clear()
+    cuts.cache.clear()
     torch_lazy.metrics.reset()
     assert_same(program(ramp(4).to(LAZY)), program(ramp(4)))
     return count("BackendCompile"), count("DiskCacheHit")
@@ -139,7 +140,7 @@ def test_deterministic_mode_has_entries_of_its_own():
 def test_a_constant_that_differs_between_processes_is_still_compiled():
     use("storing", compile="background")
     for slope in (0.1, 0.2, 0.3, 0.1):
-        cutting.cache.clear()
+        cuts.cache.clear()
         for _ in range(3):
             torch_lazy.metrics.reset()
             torch.nn.functional.leaky_relu(ramp(4).to(LAZY), slope).cpu()
@@ -150,7 +151,7 @@ def test_a_constant_that_differs_between_processes_is_still_compiled():
 def test_models_of_many_widths_each_get_symbolic_sizes(storing):
     storing.accepts_sizes = True
     for width in range(20, 31):
-        cutting.cache.clear()
+        cuts.cache.clear()
         torch_lazy.metrics.reset()
         for length in range(2, 8):
             ramp(length, width).to(LAZY).tanh().cpu()
@@ -159,8 +160,8 @@ def test_models_of_many_widths_each_get_symbolic_sizes(storing):
 
 def test_an_entry_that_is_too_large_evicts_no_other(monkeypatch):
     monkeypatch.setattr(config, "cache_bytes", 1000)
-    disk_cache.store("small", b"1")
-    disk_cache.store("large", bytes(2000))
+    disk.store("small", b"1")
+    disk.store("large", bytes(2000))
     assert [each.stem for each in entries()] == ["small"]
 
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_lazy
 from torch_lazy import mark_step
-from torch_lazy.trace.buffer import buffer_of
+from torch_lazy.trace.storage.buffer import buffer_of
 
 BACKENDS = ["checking", "owning"]
 STEPS = 4

@@ -13,7 +13,7 @@ from helpers import LAZY, assert_matches_eager, assert_same, count, ramp, run_sc
 
 import torch_lazy
 from torch_lazy import mark_step, wait_device_ops
-from torch_lazy.runtime import interpreter
+from torch_lazy.runtime.execute import interpreter
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,9 @@ from planted_fault import CosineForSine
 
 import torch_lazy
 from torch_lazy import MismatchError, MismatchWarning, UncompiledOpWarning, config, mark_step
-from torch_lazy.runtime import cutting, stash
+from torch_lazy.runtime import cuts
 from torch_lazy.runtime.check import blame, trial
+from torch_lazy.runtime.execute import stash
 
 aten = torch.ops.aten
 
@@ -229,7 +230,7 @@ def test_a_symbolic_executable_is_checked_at_its_second_shape():
 
 def test_a_later_process_takes_the_verdict_from_the_disk():
     def as_a_new_process():
-        cutting.cache.clear()
+        cuts.cache.clear()
         torch_lazy.metrics.reset()
         choose(Stored)
         assert_same(train(LAZY, 4), train(CPU, 4))
@@ -246,7 +247,7 @@ def test_an_executable_that_was_never_checked_is_not_trusted_from_the_disk():
     choose(Stored)
     config.check = "off"
     ramp(3).to(LAZY).sin().neg().cpu()
-    cutting.cache.clear()
+    cuts.cache.clear()
     config.check = "first"
     with pytest.warns(MismatchWarning):
         assert_same(ramp(3).to(LAZY).sin().neg(), ramp(3).sin().neg())

@@ -8,8 +8,8 @@ import torch
 from helpers import LAZY, CheckingBackend, assert_matches_eager, assert_same, count, ramp, use
 
 from torch_lazy import Node, Value, mark_step
-from torch_lazy.trace import shapes
-from torch_lazy.trace.buffer import buffer_of
+from torch_lazy.trace.ops import shape_inference
+from torch_lazy.trace.storage.buffer import buffer_of
 
 aten = torch.ops.aten
 
@@ -157,7 +157,11 @@ def test_large_norms_in_mixed_precision(backend, dtype):
             torch.nn.GroupNorm(2, 4),
             torch.nn.LayerNorm(64),
         ]
-        x = ramp(shapes.REAL_KERNEL_LIMIT // 128, 4, 64, dtype=dtype).to(device).requires_grad_()
+        x = (
+            ramp(shape_inference.REAL_KERNEL_LIMIT // 128, 4, 64, dtype=dtype)
+            .to(device)
+            .requires_grad_()
+        )
         results = [norm.to(device)(x) for norm in norms]
         return results, [torch.autograd.grad(y, x, y.detach().cos()) for y in results]
 

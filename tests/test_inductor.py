@@ -20,9 +20,10 @@ from sweep_writes import program_for
 from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
-from torch_lazy._torch import inductor_writes
-from torch_lazy.backends import spares
-from torch_lazy.backends.inductor import linking, products, sweeps
+from torch_lazy._torch.inductor.fixes import writes
+from torch_lazy.backends.inductor.cpu import linking, matmul
+from torch_lazy.backends.inductor.passes import stencils
+from torch_lazy.memory import allocator
 
 
 def test_a_write_in_place_never_spoils_a_read():
@@ -64,7 +65,7 @@ SWEEPS = {
 def test_a_sweep_is_rewritten_to_the_same_function(name, monkeypatch):
     class Rewriting(CheckingBackend):
         def compile(self, graph):
-            return super().compile(sweeps.with_sweeps_out_of_place(graph))
+            return super().compile(stencils.with_sweeps_out_of_place(graph))
 
     def program(device):
         u = ramp(24, 24).to(device)
@@ -72,7 +73,7 @@ def test_a_sweep_is_rewritten_to_the_same_function(name, monkeypatch):
             SWEEPS[name](u)
         return u
 
-    monkeypatch.setattr(sweeps, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(stencils, "MIN_ELEMENTS", 1)
     torch_lazy.register_backend("rewriting", Rewriting)
     use("rewriting")
     assert_matches_eager(program)
@@ -82,8 +83,8 @@ def test_a_sweep_is_rewritten_to_the_same_function(name, monkeypatch):
 
 @pytest.fixture(scope="module")
 def has_own_kernel():
-    if library := products.build_own_kernel():
-        products.load_own_kernel(library)
+    if library := matmul.build_own_kernel():
+        matmul.load_own_kernel(library)
     return library is not None
 
 
@@ -93,19 +94,19 @@ def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(
     bias, transposed, has_own_kernel
 ):
     a, b = (ramp(96, 96).t() if each else ramp(96, 96) for each in transposed)
-    products._chosen.clear()
-    routes = products._routes(a, b)
-    assert (products._by_own_kernel in routes) is has_own_kernel
-    for _ in range(products.TRIALS + 1):
+    matmul._chosen.clear()
+    routes = matmul._routes(a, b)
+    assert (matmul._by_own_kernel in routes) is has_own_kernel
+    for _ in range(matmul.TRIALS + 1):
         own, whole = torch.empty(96, 96), torch.zeros(2, 96, 96)
         for out in (own, whole[1], own):
-            products.mm(a, b, out=out) if bias is None else products.addmm(bias, a, b, out=out)
+            matmul.mm(a, b, out=out) if bias is None else matmul.addmm(bias, a, b, out=out)
         expected = a @ b + (0 if bias is None else bias)
         assert_same(
             [own, whole], [expected, torch.stack([0 * expected, expected])], atol=1e-3, rtol=0
         )
-    assert len(products._chosen) == products._may_choose(bias, a, b)
-    assert set(products._chosen.values()) <= set(routes)
+    assert len(matmul._chosen) == matmul._may_choose(bias, a, b)
+    assert set(matmul._chosen.values()) <= set(routes)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
@@ -129,7 +130,7 @@ def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads, has_own_k
             a, b, out = matrix(rows, inner), matrix(inner, columns), matrix(rows, columns, False)
             a = r.choice([a, a, a[:1].expand(rows, inner)])
             bias = r.choice([None, matrix(1, columns, False)[0], matrix(rows, columns, False)])
-            products._by_own_kernel(bias, a, b, out)
+            matmul._by_own_kernel(bias, a, b, out)
             assert torch.equal(out, a @ b + (0 if bias is None else bias))
             assert out._base.isnan().sum() == out._base.numel() - out.numel()
     finally:
@@ -149,12 +150,12 @@ def test_every_route_of_a_batch_of_products_is_right(has_own_kernel):
         count, (rows, inner, columns) = r.randint(2, 5), r.choices([53, 64, 70, 270], k=3)
         a, b = batch(count, rows, inner), batch(count, inner, columns)
         b = r.choice([b, b, b[:1].expand_as(b)])
-        products._chosen.clear()
+        matmul._chosen.clear()
         for _ in range(2):
             out = batch(count, rows, columns)
-            products.bmm(a, b, out=out)
+            matmul.bmm(a, b, out=out)
             assert torch.equal(out, a @ b)
-        assert bool(products._chosen) is (has_own_kernel and 1 in b.stride())
+        assert bool(matmul._chosen) is (has_own_kernel and 1 in b.stride())
 
 
 def test_vector_functions_keep_eagers_special_values_and_precision():
@@ -247,8 +248,8 @@ def test_reductions_of_values_that_one_loop_makes_join_it_unless_one_needs_anoth
 def test_a_scatter_ends_before_its_target_is_read(monkeypatch):
     """This program's two indexed writes and a sum of their targets fit one loop."""
     use("inductor")
-    monkeypatch.setattr(inductor_writes, "LARGE_TENSOR", 1)
-    monkeypatch.setattr(sweeps, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(writes, "LARGE_TENSOR", 1)
+    monkeypatch.setattr(stencils, "MIN_ELEMENTS", 1)
     assert_matches_eager(program_for(48), atol=1e-4, rtol=1e-4)
 
 
@@ -259,10 +260,10 @@ def test_checkpointing_keeps_its_saving():
     blocks = 8
     for _ in range(blocks):
         x = checkpoint(lambda x: (x.sin() @ weight).cos() @ weight, x, use_reentrant=False)
-    spares.release()
+    allocator.release()
     x.sum().backward()
     torch_lazy.mark_step()
-    assert blocks <= len(spares._arena[0]) / x.nbytes < 2 * blocks
+    assert blocks <= len(allocator._arena[0]) / x.nbytes < 2 * blocks
 
 
 def test_a_residual_stream_is_stored_and_its_terms_are_not():
@@ -270,23 +271,23 @@ def test_a_residual_stream_is_stored_and_its_terms_are_not():
     weight, x = ramp(8, 8).div(8).to(LAZY), ramp(1 << 16, 8).to(LAZY)
     for _ in range(8):
         x = x + x @ weight
-    spares.release()
+    allocator.release()
     torch_lazy.mark_step()
-    assert len(spares._arena[0]) <= 2 * x.nbytes
+    assert len(allocator._arena[0]) <= 2 * x.nbytes
 
 
 def test_spare_buffers_are_bounded_in_bytes(monkeypatch):
-    monkeypatch.setattr(spares, "MAX_BYTES", 100 << 20)
-    made = [spares.empty((n << 20,), (1,), torch.uint8) for n in (40, 41, 42, 101)]
-    assert [len(each) >> 20 for each in spares._buffers] == [41, 42]
+    monkeypatch.setattr(allocator, "MAX_BYTES", 100 << 20)
+    made = [allocator.empty((n << 20,), (1,), torch.uint8) for n in (40, 41, 42, 101)]
+    assert [len(each) >> 20 for each in allocator._buffers] == [41, 42]
     assert made[-1][-1:].fill_(3).item() == 3
 
 
 def test_a_spare_buffer_is_reused_only_once_nothing_is_on_it():
     def new(rows=1024):
-        return spares.empty((rows, 1024), (1, rows), torch.float32)
+        return allocator.empty((rows, 1024), (1, rows), torch.float32)
 
-    spares.release()
+    allocator.release()
     first = new()
     address, view = first.data_ptr(), first[0]
     del first
@@ -294,13 +295,13 @@ def test_a_spare_buffer_is_reused_only_once_nothing_is_on_it():
     assert second.data_ptr() != address and second.stride() == (1, 1024)
     del view
     assert new().data_ptr() == address
-    held = len(spares._buffers)
+    held = len(allocator._buffers)
     other = new(rows=512)  # It displaces the spare.
-    assert len(spares._buffers) == held
+    assert len(allocator._buffers) == held
     del second
     torch.empty(1024, 1024).to(LAZY)  # So does an upload.
-    assert len(spares._buffers) == held - 1
+    assert len(allocator._buffers) == held - 1
     other.resize_(2048, 1024)
     del other
     torch.lazy.empty_cache()
-    assert len(spares._buffers) == held - 2
+    assert len(allocator._buffers) == held - 2

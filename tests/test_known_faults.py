@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_lazy import mark_step
-from torch_lazy.trace.buffer import buffer_of
+from torch_lazy.trace.storage.buffer import buffer_of
 
 PROGRAMS = {}
 

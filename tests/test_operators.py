@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import CPU, LAZY, assert_matches_eager, assert_same, count, fallbacks, ramp, use
 
 import torch_lazy
-from torch_lazy.trace import shapes
+from torch_lazy.trace.ops import shape_inference
 
 
 def gradient(function, x):
@@ -32,7 +32,7 @@ def either_inference(request, monkeypatch):
     """Signatures are cached, so each way of inferring shapes gets a size of its own."""
     if request.param == "real kernels":
         return 4
-    monkeypatch.setattr(shapes, "REAL_KERNEL_LIMIT", -1)
+    monkeypatch.setattr(shape_inference, "REAL_KERNEL_LIMIT", -1)
     return 5
 
 

@@ -6,7 +6,7 @@ from helpers import LAZY, assert_same, count, ramp, run_script, use
 
 import torch_lazy
 from torch_lazy import mark_step
-from torch_lazy.runtime import rollback
+from torch_lazy.runtime.execute import rollback
 
 
 def install(run):

@@ -6,12 +6,12 @@ import pytest
 import torch
 from helpers import LAZY, assert_matches_eager, count, ramp, recorded_ops
 
-from torch_lazy.runtime import cutting
+from torch_lazy.runtime import cuts
 from torch_lazy.trace import tape
 
 
 def sightings():
-    return [entry.sightings for entry in cutting.cache.entries()]
+    return [entry.sightings for entry in cuts.cache.entries()]
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])
@@ -33,7 +33,7 @@ def test_a_training_loop_without_mark_step_settles(logging, accumulation):
         return log, model[0].weight
 
     assert_matches_eager(program)
-    entries = cutting.cache.entries()
+    entries = cuts.cache.entries()
     assert sum(entry.sightings > 1 for entry in entries) <= 4
     assert len(entries) <= 6
     assert sum(len(x.program.instructions) * x.sightings for x in entries) == recorded_ops()
@@ -98,14 +98,14 @@ def test_cuts_and_keys_do_not_depend_on_the_collector(monkeypatch):
     set_limit(monkeypatch, 100)
 
     def run(collect):
-        cutting.cache.clear()
+        cuts.cache.clear()
         x, weight = ramp(2, 2).to(LAZY), ramp(2, 2).to(LAZY)
         for _ in range(60):
             cycle = [x := seven_ops(x, weight)]
             cycle.append(cycle)
             collect()
         x.cpu()
-        return [(len(x.program.instructions), x.sightings) for x in cutting.cache.entries()]
+        return [(len(x.program.instructions), x.sightings) for x in cuts.cache.entries()]
 
     gc.disable()
     try:

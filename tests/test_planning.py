@@ -9,25 +9,25 @@ from helpers import LAZY, assert_same, ramp, use
 
 import torch_lazy
 from torch_lazy._torch.tensors import unchecked_view
-from torch_lazy.backends import spares
-from torch_lazy.backends.inductor import planning
-from torch_lazy.backends.inductor.executable import SUPPLIED
+from torch_lazy.backends.inductor.cpu import memory_plan
+from torch_lazy.backends.inductor.cpu.executable import SUPPLIED
+from torch_lazy.memory import allocator
 
 NEW = "empty_strided_cpu((4, 4), (4, 1), torch.float32)"
 
 
 def planned(*lines, **names):
     module = ast.parse("\n    ".join(["def call(args):", *lines]))
-    planning.plan_memory(module)
+    memory_plan.plan_memory(module)
     namespace = {**SUPPLIED, "torch": torch, "reinterpret_tensor": unchecked_view, **names}
     exec(ast.unparse(module), namespace)
     return namespace["call"], ast.unparse(module)
 
 
-@pytest.mark.parametrize("limit", [planning.MAX_BYTES, 1024])
+@pytest.mark.parametrize("limit", [memory_plan.MAX_BYTES, 1024])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_temporary_keeps_its_values_while_any_of_its_names_is_used(seed, limit, monkeypatch):
-    monkeypatch.setattr(planning, "MAX_BYTES", limit)
+    monkeypatch.setattr(memory_plan, "MAX_BYTES", limit)
     r, lines, live, wrong = random.Random(seed), [], {}, []
     for i in range(100):
         name, choice = f"buf{i}", r.random()
@@ -78,16 +78,16 @@ def test_temporaries_that_are_never_alive_together_share_a_place():
 
 
 def test_the_arena_is_kept_for_later_runs_but_never_lent_twice():
-    spares.release()
-    first = spares.arena(8 << 20)
-    second = spares.arena(8 << 20)
+    allocator.release()
+    first = allocator.arena(8 << 20)
+    second = allocator.arena(8 << 20)
     address = second.data_ptr()
     assert address != first.data_ptr()
     del second
-    spares.release(4 << 20)
-    assert spares.arena(64).data_ptr() == address
+    allocator.release(4 << 20)
+    assert allocator.arena(64).data_ptr() == address
     torch.lazy.empty_cache()
-    assert not spares._arena
+    assert not allocator._arena
 
 
 def test_results_outlast_the_next_run_in_the_arena():
@@ -100,5 +100,5 @@ def test_results_outlast_the_next_run_in_the_arena():
     for i in range(3):
         results.append(step((ramp(8, 8) + i).to(LAZY)))
         torch_lazy.mark_step()
-    assert spares._arena
+    assert allocator._arena
     assert_same(results, [step(ramp(8, 8) + i) for i in range(3)], atol=1e-4, rtol=1e-4)

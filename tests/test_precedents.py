@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import LAZY
 
-from torch_lazy.trace import shapes
+from torch_lazy.trace.ops import shape_inference
 
 CALLS = {
     "add": ("abc abc", torch.add),
@@ -51,8 +51,8 @@ def described(results):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_precedent_gives_eagers_layout(name, monkeypatch):
     letters, call = CALLS[name]
-    asked, note = [], shapes._note_results
-    monkeypatch.setattr(shapes, "_note_results", lambda *args: asked.append(note(*args)))
+    asked, note = [], shape_inference._note_results
+    monkeypatch.setattr(shape_inference, "_note_results", lambda *args: asked.append(note(*args)))
     chooser = random.Random(0)
 
     def check(seed, sizes):

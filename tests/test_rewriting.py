@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import CheckingBackend, assert_matches_eager, ramp, use
 
 import torch_lazy
-from torch_lazy.backends.inductor import narrowing, sums
+from torch_lazy.graph.passes import narrowing, sums
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from models import llama
 
 import torch_lazy
 from torch_lazy.graph.sizes import NotPolynomial, Symbols
-from torch_lazy.trace.fitting import Fit
+from torch_lazy.lowering.fitting import Fit
 
 
 class Symbolic(CheckingBackend):

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from helpers import CPU, LAZY, assert_matches_eager, assert_same, ramp, use
 
 import torch_lazy
-from torch_lazy.backends import steady
-from torch_lazy.backends.inductor import weights
+from torch_lazy.backends.inductor.passes import prepack
+from torch_lazy.memory import weight_cache
 
 SHAPE = (64, 16, 1, 2)
 """It fills oneDNN's blocks, so it packs without padding."""
@@ -19,8 +19,8 @@ SHAPE = (64, 16, 1, 2)
 
 @pytest.fixture(autouse=True)
 def small_weights_count(monkeypatch):
-    monkeypatch.setattr(weights, "MIN_ELEMENTS", 1)
-    steady.forget_all()
+    monkeypatch.setattr(prepack, "MIN_ELEMENTS", 1)
+    weight_cache.forget_all()
     use("inductor")
 
 
@@ -70,7 +70,7 @@ def test_every_kind_of_write_is_seen():
         weight, results = ramp(*SHAPE).to(device), {}
         for name, write in WRITES.items():
             results[name] = [convolved(weight) for _ in range(4)]
-            assert device is CPU or steady.bytes_kept() == weight.nbytes, name
+            assert device is CPU or weight_cache.bytes_kept() == weight.nbytes, name
             write(weight)
         return results, convolved(weight)
 
@@ -95,7 +95,7 @@ def broadcast_over_a_weight(device):
     results = []
     for part in (weight[:7], weight, None):
         results += [F.conv2d(ramp(1, 64, 3, 3).to(device), weight).cpu() for _ in range(3)]
-        assert device is CPU or steady.bytes_kept()
+        assert device is CPU or weight_cache.bytes_kept()
         if part is not None:
             dist.broadcast(part, 1)
     return results
@@ -111,7 +111,7 @@ def test_a_write_by_a_collective_is_seen(ranks):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_form_gives_eagers_results(dtype, monkeypatch):
-    monkeypatch.setattr(steady, "MAX_GROWTH", 1000)
+    monkeypatch.setattr(weight_cache, "MAX_GROWTH", 1000)
 
     def program(device):
         shapes = (8, 2, 3, 2), (8, 4, 1, 1), (8,), (6, 5), (5, 7)
@@ -128,7 +128,7 @@ def test_each_form_gives_eagers_results(dtype, monkeypatch):
                 ]
             torch_lazy.mark_step()
         if device is LAZY:
-            kept = sum(bool(each.nbytes) for each in steady._known.values())
+            kept = sum(bool(each.nbytes) for each in weight_cache._known.values())
             assert kept == (4 if dtype is torch.bfloat16 else 2)
         return results
 
@@ -140,38 +140,38 @@ def test_nothing_is_kept_for_weights_in_training():
     for _ in range(4):
         F.conv2d(ramp(1, 16, 4, 4).to(LAZY), weight).square().sum().backward()
         torch_lazy.mark_step()
-    assert not steady._known
+    assert not weight_cache._known
 
 
 def test_forms_are_bounded_and_go_with_their_weight_or_with_the_cache(monkeypatch):
     first, second = ramp(*SHAPE).to(LAZY), ramp(*SHAPE).sin().to(LAZY)
-    monkeypatch.setattr(steady, "MAX_BYTES", first.nbytes)
+    monkeypatch.setattr(weight_cache, "MAX_BYTES", first.nbytes)
     for weight in (first, second) * 3:
         assert_same(convolved(weight), convolved(weight.cpu()))
-    assert steady.bytes_kept() == first.nbytes
+    assert weight_cache.bytes_kept() == first.nbytes
     del first
     torch_lazy.mark_step()
     gc.collect()
-    assert not steady.bytes_kept()
+    assert not weight_cache.bytes_kept()
     convolved(second)
-    assert steady.bytes_kept() == second.nbytes
+    assert weight_cache.bytes_kept() == second.nbytes
     torch.lazy.empty_cache()
-    assert not steady.bytes_kept()
+    assert not weight_cache.bytes_kept()
 
 
 def test_a_form_that_is_mostly_padding_is_not_kept():
     weight = ramp(1, 16, 1, 2).to(LAZY)
     for _ in range(3):
         assert_same(convolved(weight), convolved(weight.cpu()))
-    (forms,) = steady._known.values()
-    assert forms.by_key and not steady.bytes_kept()
+    (forms,) = weight_cache._known.values()
+    assert forms.by_key and not weight_cache.bytes_kept()
 
 
 def test_only_a_buffers_data_has_forms_and_they_do_not_keep_it_alive():
     ours, theirs = [ramp(3)], ramp(3)
     for _ in range(2):
-        form = steady.run_on(ours, steady.form_of, ours[0], "same", lambda: ours[0])
-        assert steady.run_on(ours, steady.form_of, theirs, "copy", theirs.clone) is None
+        form = weight_cache.run_on(ours, weight_cache.form_of, ours[0], "same", lambda: ours[0])
+        assert weight_cache.run_on(ours, weight_cache.form_of, theirs, "copy", theirs.clone) is None
     assert form is ours[0]
     watch = weakref.ref(ours.pop())
     del form

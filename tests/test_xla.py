@@ -23,7 +23,7 @@ from torch_lazy.backends.registry import backend_named
 from torch_lazy.backends.xla import XlaBackend
 from torch_lazy.backends.xla.rules.table import RULES
 from torch_lazy.graph import Device
-from torch_lazy.runtime import cutting
+from torch_lazy.runtime import cuts
 
 HOST = Device("cpu", 0)
 
@@ -210,7 +210,7 @@ def test_an_executable_comes_back_from_disk():
         return x.mul_(1.5), x.argmax()
 
     assert_matches_eager(program)
-    cutting.cache.clear()
+    cuts.cache.clear()
     assert_matches_eager(program)
     assert (count("DiskCacheHit"), count("BackendCompile")) == (1, 0)
 
@@ -225,7 +225,7 @@ def test_two_host_devices():
     script = """
         import jax, torch, torch_lazy
         from torch_lazy.metrics import counter_value
-        from torch_lazy.runtime import cutting
+        from torch_lazy.runtime import cuts
 
         ran_on = []
 
@@ -251,7 +251,7 @@ def test_two_host_devices():
         assert total.tolist() == [0, 4, 8]
         assert ran_on == [1, 0, 1]
 
-        cutting.cache.clear()
+        cuts.cache.clear()
         assert (torch.arange(3.0, device="lazy:1") * 1.5).tolist() == [0, 1.5, 3]
         assert ran_on[-1] == 1 and counter_value("DiskCacheHit") == 1
     """

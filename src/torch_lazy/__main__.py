@@ -12,8 +12,10 @@ from torch_lazy.backends.base import Backend
 from torch_lazy.backends.registry import backend_named, backend_names
 from torch_lazy.config import config
 from torch_lazy.diagnostics import ops
-from torch_lazy.diagnostics.report import counted, explain
-from torch_lazy.runtime import closures, disk_cache
+from torch_lazy.diagnostics.report import explain
+from torch_lazy.diagnostics.summary import counted
+from torch_lazy.runtime import closures
+from torch_lazy.runtime.cache import disk
 
 
 def _print_ops(args: argparse.Namespace) -> None:
@@ -60,11 +62,11 @@ def _run_script(args: argparse.Namespace) -> None:
 
 
 def _manage_cache(args: argparse.Namespace) -> None:
-    sizes = disk_cache.sizes()
+    sizes = disk.sizes()
     held = f"{counted(len(sizes), 'executable')}, {counted(sum(sizes), 'byte')}"
     if args.action == "clear":
         try:
-            disk_cache.clear()
+            disk.clear()
         except OSError as error:
             sys.exit(f"cannot clear {config.cache_dir}: {error.strerror}")
         print(f"Removed {held}, from {config.cache_dir}")
@@ -72,7 +74,7 @@ def _manage_cache(args: argparse.Namespace) -> None:
     print(
         f"Folder: {config.cache_dir}\nHolds: {held}\nLimit: {counted(config.cache_bytes, 'byte')}"
     )
-    if reason := disk_cache.refusal():
+    if reason := disk.refusal():
         print(f"Not in use: {reason}")
 
 

@@ -1,11 +1,13 @@
 """The settings object, `torch_lazy.config`."""
 
+import importlib.resources
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal
 
 VERSION = "0.1.0"
+PACKAGE_DIR = Path(str(importlib.resources.files("torch_lazy")))
 
 _DEFAULTS: dict[str, Any] = {
     "backend": "inductor",

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 
 from torch_lazy._torch.dispatch import Op
-from torch_lazy.backends import hardware
 from torch_lazy.graph import Device, Graph, Node
+from torch_lazy.memory import hardware
 
 Executable: TypeAlias = Callable[..., Sequence[Any]]
 

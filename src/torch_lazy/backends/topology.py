@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import chosen_settings, config, require_choice, set_check
 from torch_lazy.graph import Device
+from torch_lazy.memory import hardware
 
 _HOST = Device("cpu", 0)
 

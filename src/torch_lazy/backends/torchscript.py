@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from torch_lazy._torch import torchscript
-from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.graph import Device, Graph, Node, Value
 from torch_lazy.graph.fx import placed_keywords
 from torch_lazy.graph.node import map_values
+from torch_lazy.memory import hardware
 
 
 class TorchScriptBackend(Backend):

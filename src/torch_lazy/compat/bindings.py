@@ -10,9 +10,9 @@ from torch_lazy.backends import topology
 from torch_lazy.compat import dumps, extraction
 from torch_lazy.config import config
 from torch_lazy.device import module
-from torch_lazy.runtime import closures, executor, journal
+from torch_lazy.runtime import closures, events, executor
 from torch_lazy.trace import recorder
-from torch_lazy.trace.buffer import is_lazy
+from torch_lazy.trace.storage.buffer import is_lazy
 from torch_lazy.trace.tape import tapes
 
 _settings: dict[str, Any] = {"force_fallback": "", "symbolic_shapes": False}
@@ -27,7 +27,7 @@ def _sync_multi(
 ) -> None:
     chosen = [tapes[i] for i in {each.device.index for each in tensors if is_lazy(each)}]
     for tape in chosen:
-        executor.cut(tape, journal.SYNCHRONIZE)
+        executor.cut(tape, events.SYNCHRONIZE)
     if wait:
         executor.wait_for(chosen)
 

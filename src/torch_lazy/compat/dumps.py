@@ -10,11 +10,11 @@ import torch
 
 from torch_lazy.graph.dot import digraph
 from torch_lazy.graph.text import type_text
-from torch_lazy.runtime.cache import Entry
+from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.pending import graph_text, pending_for
 from torch_lazy.trace import recorder
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.snapshot import Snapshot
+from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape
 
 _FORMS = ("text", "backend", "dot")

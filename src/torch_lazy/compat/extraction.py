@@ -11,13 +11,13 @@ from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import storage_identity
 from torch_lazy.device.module import get_rng_state, synchronize
-from torch_lazy.runtime import cutting, executor, journal
+from torch_lazy.runtime import cuts, events, executor
+from torch_lazy.runtime.execute.backend_data import host_copy
 from torch_lazy.runtime.executor import TensorInfo, info_of
 from torch_lazy.runtime.pending import pending_for
-from torch_lazy.runtime.residence import host_copy
-from torch_lazy.trace.buffer import Failure, buffer_of
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.signature import Number
+from torch_lazy.trace.ops.signature import Number
+from torch_lazy.trace.storage.buffer import Failure, buffer_of
+from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import lock
 
 MAX_HASHES = 1024
@@ -74,8 +74,8 @@ class _Extracted:
                 for x, slot in zip(inputs, snapshot.inputs, strict=False)
             ]
             tape, buffers = snapshot.tape(self.device, data, self._numbers(inputs[count:]))
-            executor.cut(tape, journal.SYNCHRONIZE)
-            cutting.raise_failure(tape)
+            executor.cut(tape, events.SYNCHRONIZE)
+            cuts.raise_failure(tape)
             whole = {each: host_copy(each.data, each.layout) for each in buffers}
             pairs = zip(buffers, self.windows, strict=True)
             return [layout.window(whole[each], offset) for each, (layout, offset) in pairs]

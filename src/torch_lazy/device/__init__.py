@@ -8,7 +8,6 @@ from torch_lazy.device import (
     attention,
     autocast,
     cuda,
-    draws,
     foreach,
     hooks,
     kernels,
@@ -16,6 +15,7 @@ from torch_lazy.device import (
     module,
     norms,
     optimizers,
+    random_ops,
     recurrent,
     rewrites,
     saving,
@@ -33,7 +33,7 @@ def install() -> None:
         each.KERNELS
         for each in (
             attention,
-            draws,
+            random_ops,
             foreach,
             norms,
             optimizers,

@@ -11,8 +11,8 @@ from torch_lazy._torch.attention import (
     suits_efficient_attention,
 )
 from torch_lazy._torch.dispatch import Kernel, aten, composite_kernel
-from torch_lazy.backends import hardware
 from torch_lazy.device.kernels import kernel_in
+from torch_lazy.memory import hardware
 
 KERNELS: dict[str, Kernel] = {}
 

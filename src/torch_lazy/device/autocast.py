@@ -9,9 +9,10 @@ import torch
 from torch_lazy._torch import autocast, dispatch
 from torch_lazy._torch.autocast import state
 from torch_lazy._torch.dispatch import Kernel
-from torch_lazy.backends import hardware, topology
-from torch_lazy.trace.buffer import is_lazy
-from torch_lazy.trace.operator import operator_for
+from torch_lazy.backends import topology
+from torch_lazy.memory import hardware
+from torch_lazy.trace.ops.operator import operator_for
+from torch_lazy.trace.storage.buffer import is_lazy
 
 # Every other op that the CPU's autocast has a kernel for runs in float32.
 _LOW_PRECISION = frozenset({

@@ -9,12 +9,12 @@ import torch
 from torch_lazy._torch import dispatch, patches
 from torch_lazy._torch.attention import EFFICIENT_ATTENTION
 from torch_lazy._torch.dispatch import Kernel, Op
-from torch_lazy.backends import hardware
 from torch_lazy.device import kernels, module
+from torch_lazy.lowering import checks
+from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import run_now
-from torch_lazy.trace import op_tables
-from torch_lazy.trace.lowering import checks
-from torch_lazy.trace.operator import Operator, operator_for
+from torch_lazy.trace.ops import op_tables
+from torch_lazy.trace.ops.operator import Operator, operator_for
 from torch_lazy.trace.recorder import recording_kernel
 
 # An op with a kernel for one of these is on the lazy device already, whatever the hardware.

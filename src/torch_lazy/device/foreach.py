@@ -9,8 +9,8 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, composite_kernel, op_named
 from torch_lazy.device.kernels import recorder_for
-from torch_lazy.trace.batches import Batcher
-from torch_lazy.trace.operator import Kind, operator_for
+from torch_lazy.trace.foreach import Batcher
+from torch_lazy.trace.ops.operator import Kind, operator_for
 
 # Each op's overloads, and the overload of the plain op that each one loops over.
 _ARITHMETIC = {"Scalar": "Scalar", "ScalarList": "Scalar", "List": "Tensor"}

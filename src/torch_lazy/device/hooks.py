@@ -9,9 +9,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_lazy import worker
 from torch_lazy._torch import flags, patches
-from torch_lazy.backends import hardware
-from torch_lazy.runtime import cutting, executor, journal, pacing
-from torch_lazy.trace.sites import user_line
+from torch_lazy.memory import hardware
+from torch_lazy.runtime import auto_cut, cuts, events, executor
+from torch_lazy.trace.source_lines import user_line
 from torch_lazy.trace.tape import Tape, lock, tapes
 
 
@@ -30,17 +30,17 @@ def _nothing_pending() -> Iterator[None]:
         yield
         return
     with lock:
-        for tape in [] if cutting.depth else list(tapes.values()):
-            executor.cut(tape, journal.FLAG)
+        for tape in [] if cuts.depth else list(tapes.values()):
+            executor.cut(tape, events.FLAG)
         yield
 
 
 def cut_full_tape(tape: Tape) -> None:
     with lock:
         if tape.step_site:
-            executor.cut(tape, journal.OPTIMIZER, tape.step_site)
-        elif (limit := pacing.next_limit(tape)) is not None:
-            executor.cut(tape, journal.LONG_TAPE)
+            executor.cut(tape, events.OPTIMIZER, tape.step_site)
+        elif (limit := auto_cut.next_limit(tape)) is not None:
+            executor.cut(tape, events.LONG_TAPE)
             tape.limit = limit
 
 

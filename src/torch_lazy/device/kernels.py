@@ -6,8 +6,8 @@ from typing import Any
 from torch_lazy._torch import dispatch
 from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy.runtime.fallback import run_now
-from torch_lazy.trace.operator import operator_for
-from torch_lazy.trace.placement import on_lazy_device
+from torch_lazy.trace.ops.operator import operator_for
+from torch_lazy.trace.ops.placement import on_lazy_device
 from torch_lazy.trace.recorder import recording_kernel
 
 # PyTorch defines these by other ops or by metadata, and that definition is the one we want.

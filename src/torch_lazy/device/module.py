@@ -6,13 +6,14 @@ from typing import TypeAlias
 
 import torch
 
-from torch_lazy.backends import hardware, spares, steady, topology
+from torch_lazy.backends import topology
 from torch_lazy.config import config
 from torch_lazy.device.streams import Event, Stream, current_stream, stream
-from torch_lazy.runtime import closures, executor, journal
+from torch_lazy.memory import allocator, hardware, weight_cache
+from torch_lazy.runtime import closures, events, executor
 from torch_lazy.runtime.closures import add_step_closure
 from torch_lazy.runtime.executor import wait_compiles
-from torch_lazy.trace.buffer import bytes_held
+from torch_lazy.trace.storage.buffer import bytes_held
 from torch_lazy.trace.tape import lock, tape_for, tapes
 
 __all__ = [
@@ -55,7 +56,7 @@ def wait_device_ops(devices: Iterable[_Device] | None = None) -> None:
 def synchronize(device: _Device = None) -> None:
     """Run what has been recorded and wait for it, without ending the step."""
     tape = tape_for(named_device(device) or torch.device("lazy"))
-    executor.cut(tape, journal.SYNCHRONIZE)
+    executor.cut(tape, events.SYNCHRONIZE)
     executor.wait_for([tape])
 
 
@@ -67,9 +68,9 @@ def memory_allocated(device: _Device = None) -> int:
 def empty_cache() -> None:
     """Give back the memory that is kept for later runs, on the CPU or by CUDA's allocator."""
     with lock:
-        spares.release()
-        steady.forget_all()
-    spares.trim_heap()
+        allocator.release()
+        weight_cache.forget_all()
+    allocator.trim_heap()
     if hardware.on_gpu:
         torch.cuda.empty_cache()
 

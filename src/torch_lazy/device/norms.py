@@ -5,8 +5,8 @@ import math
 import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten, composite_kernel
-from torch_lazy.backends import hardware
 from torch_lazy.device.kernels import kernel_in
+from torch_lazy.memory import hardware
 
 KERNELS: dict[str, Kernel] = {}
 

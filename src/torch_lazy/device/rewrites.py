@@ -7,12 +7,12 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.backends import hardware
 from torch_lazy.device.kernels import kernel_in, recorder_for
+from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import run_now
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.operator import Operator
+from torch_lazy.trace.ops.operator import Operator
 from torch_lazy.trace.recorder import recording_kernel
+from torch_lazy.trace.storage.layout import Layout
 
 KERNELS: dict[str, Kernel] = {}
 

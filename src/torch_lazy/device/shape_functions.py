@@ -7,8 +7,8 @@ import torch
 
 from torch_lazy._torch import dispatch, library
 from torch_lazy.device.kernels import recorder_for
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.operator import operator_for
+from torch_lazy.trace.ops.operator import operator_for
+from torch_lazy.trace.storage.layout import Layout
 
 
 def register_shape_function(op: Any, fn: Callable[..., Any]) -> None:

@@ -8,8 +8,8 @@ from torch_lazy._torch.dispatch import Kernel, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_window
 from torch_lazy.device.kernels import kernel_in
-from torch_lazy.trace.buffer import buffer_of, buffer_of_storage, window_on
-from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.storage.buffer import buffer_of, buffer_of_storage, window_on
+from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import lock, tapes
 
 KERNELS: dict[str, Kernel] = {}

@@ -13,7 +13,7 @@ from torch import UntypedStorage
 from torch_lazy._torch import storages
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.device.storage import resize_buffer
-from torch_lazy.trace.buffer import buffer_of_storage, window_on
+from torch_lazy.trace.storage.buffer import buffer_of_storage, window_on
 
 _stock_getitem = UntypedStorage.__getitem__
 

@@ -7,11 +7,12 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.dispatch import Kernel, Op, aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.backends import hardware, topology
+from torch_lazy.backends import topology
 from torch_lazy.device.kernels import kernel_in, recorder_for
+from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import hardware_view
-from torch_lazy.trace.buffer import adopt, is_lazy
-from torch_lazy.trace.layout import HOST, Layout
+from torch_lazy.trace.storage.buffer import adopt, is_lazy
+from torch_lazy.trace.storage.layout import HOST, Layout
 from torch_lazy.trace.tape import lock, tapes
 
 KERNELS: dict[str, Kernel] = {}

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch_lazy.runtime.cache import Entry
-from torch_lazy.trace.layout import Layout
+from torch_lazy.runtime.cache.graphs import Entry
+from torch_lazy.trace.ops.signature import Number
 from torch_lazy.trace.program import Instruction
-from torch_lazy.trace.signature import Number
+from torch_lazy.trace.storage.layout import Layout
 
 # Without a graph of the very same ops, only this many of the latest are searched.
 _CANDIDATES = 32

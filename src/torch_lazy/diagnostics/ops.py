@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch_lazy._torch import dispatch
 from torch_lazy.backends.base import Backend
 from torch_lazy.device import kernels
-from torch_lazy.trace.operator import Operator, operator_for
+from torch_lazy.trace.ops.operator import Operator, operator_for
 
 _KEYS = (
     "CPU",

@@ -5,9 +5,9 @@ import linecache
 import os
 from html import escape
 
-from torch_lazy.diagnostics.report import Report, counted, duration
-from torch_lazy.runtime.cache import Entry
-from torch_lazy.runtime.journal import Span
+from torch_lazy.diagnostics.summary import Summary, counted, duration
+from torch_lazy.runtime.cache.graphs import Entry
+from torch_lazy.runtime.events import Span
 
 _COLOURS = {
     "interpreted": "#e69f00",
@@ -37,7 +37,7 @@ _WIDTH, _ROW, _MARGIN = 960, 44, 120
 _OPEN_GRAPHS = 3
 
 
-def whole_page(report: Report) -> str:
+def whole_page(report: Summary) -> str:
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><title>torch_lazy report</title>\n'
@@ -45,7 +45,7 @@ def whole_page(report: Report) -> str:
     )
 
 
-def fragment(report: Report) -> str:
+def fragment(report: Summary) -> str:
     times = ", ".join(f"{name} {duration(seconds)}" for name, seconds in report.times.items())
     findings = [
         f"<li><b>{escape(x.summary)}</b> ({duration(x.seconds)}) at <code>{escape(x.site)}</code>"

@@ -1,18 +1,20 @@
 """`explain()`: what made new graphs, cuts and fallbacks, and where the time went."""
 
 import collections
-from dataclasses import dataclass
 
+from torch_lazy.diagnostics import page
 from torch_lazy.diagnostics.difference import describe_new
-from torch_lazy.runtime import background, cutting, journal, policy
-from torch_lazy.runtime.cache import Entry
-from torch_lazy.trace.buffer import bytes_held
+from torch_lazy.diagnostics.summary import Finding, Summary, counted, duration
+from torch_lazy.runtime import cuts, events
+from torch_lazy.runtime.cache.graphs import Entry
+from torch_lazy.runtime.compile import policy, queue
+from torch_lazy.trace.storage.buffer import bytes_held
 from torch_lazy.trace.tape import lock
 
 _FIXES_BY_CAUSE = {
-    journal.READ: "Read the value after the step, with add_step_closure, or keep it on the device.",
-    journal.LONG_TAPE: "Call mark_step() once in each iteration, for a smaller graph.",
-    journal.FLAG: "Ops run under the flags of their call. Set each flag once, before the loop.",
+    events.READ: "Read the value after the step, with add_step_closure, or keep it on the device.",
+    events.LONG_TAPE: "Call mark_step() once in each iteration, for a smaller graph.",
+    events.FLAG: "Ops run under the flags of their call. Set each flag once, before the loop.",
     policy.DETERMINISTIC: 'Set config.compile = "blocking", which is deterministic.',
 }
 _FIXES = {
@@ -29,27 +31,8 @@ _FIXES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
-    kind: str
-    site: str
-    summary: str
-    details: tuple[str, ...]
-    seconds: float
-    fix: str
-    planned: bool = False
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class Report:
+class Report(Summary):
     """`str()` of it is the text, `html()` a self-contained page, and a notebook renders it."""
-
-    headline: str
-    times: dict[str, float]
-    findings: list[Finding]
-    """Worst first."""
-    graphs: list[Entry]
-    spans: list[journal.Span]
 
     def __str__(self) -> str:
         total = sum(self.times.values()) or 1
@@ -68,31 +51,19 @@ class Report:
     __repr__ = __str__
 
     def html(self) -> str:
-        from torch_lazy.diagnostics import page
-
         return page.whole_page(self)
 
     def _repr_html_(self) -> str:
-        from torch_lazy.diagnostics import page
-
         return page.fragment(self)
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def explain() -> Report:
     """Report on everything since the start, or since `metrics.reset()`. It needs no setting."""
     with lock:
-        background.finish_ended()
-        now, entries = journal.current, cutting.cache.entries()
+        queue.finish_ended()
+        now, entries = events.current, cuts.cache.entries()
         places, spans, seconds = dict(now.places), list(now.spans), now.seconds.copy()
-        new_graphs = journal.next_graph - now.first_graph
+        new_graphs = events.next_graph - now.first_graph
 
     def total(*kinds: str) -> int:
         return sum(tally.count for (kind, _, _), tally in places.items() if kind in kinds)
@@ -145,8 +116,8 @@ def _new_graphs(entries: list[Entry], first: int) -> list[Finding]:
     ]
 
 
-def _place(kind: str, cause: str, site: str, tally: journal.Tally) -> Finding:
-    planned = kind == "cut" and cause in journal.PLANNED
+def _place(kind: str, cause: str, site: str, tally: events.Tally) -> Finding:
+    planned = kind == "cut" and cause in events.PLANNED
     fix = "Nothing: this cut is planned." if planned else _FIXES_BY_CAUSE.get(cause, _FIXES[kind])
     cause, *details = cause.split("\n")
     summary = {

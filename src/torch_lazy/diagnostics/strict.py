@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from torch_lazy.device.hooks import cut_full_tape
 from torch_lazy.diagnostics.difference import describe_new
-from torch_lazy.runtime import cutting, journal
+from torch_lazy.runtime import cuts, events
 from torch_lazy.trace.tape import tapes
 
 _KINDS = ("new graph", "recompile", "fallback", "cut")
@@ -36,22 +36,22 @@ def strict(allow: Collection[str] = ()) -> Iterator[None]:
         if kind == "recompile":
             raise StrictError(f"the compiled form no longer fits, at {site}: {cause}")
         if kind == "new graph":
-            *earlier, entry = cutting.cache.entries()
+            *earlier, entry = cuts.cache.entries()
             difference = describe_new(entry, earlier)
             raise StrictError(f"new graph at {difference.site}: {difference.text}")
         if cause.startswith("aten::"):
             if "fallback" not in allow:
                 raise StrictError(f"unplanned cut at {site}, for a fallback or a draw: {cause}")
-        elif cause not in journal.PLANNED:
+        elif cause not in events.PLANNED:
             raise StrictError(f"unplanned cut by {cause} at {site}")
 
     _cut_finished_steps()
-    journal.listeners.append(listen)
+    events.listeners.append(listen)
     try:
         yield
         _cut_finished_steps()
     finally:
-        journal.listeners.remove(listen)
+        events.listeners.remove(listen)
 
 
 def _cut_finished_steps() -> None:

@@ -3,7 +3,8 @@
 Imports only `_torch`.
 """
 
-from torch_lazy.graph.ir import Device, Graph
+from torch_lazy.graph.ir import Graph
 from torch_lazy.graph.node import Node, Value
+from torch_lazy.graph.structure import Device
 
 __all__ = ["Device", "Graph", "Node", "Value"]

@@ -1,21 +1,17 @@
 """The checker: what a backend may assume of every graph."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_lazy._torch.dispatch import schema_of
 from torch_lazy.graph.node import Node, Results, Value, values_in
 from torch_lazy.graph.sizes import sizes_at
+from torch_lazy.graph.structure import Structure
 from torch_lazy.graph.text import node_text, type_text
 from torch_lazy.graph.types import fake_results
 
-if TYPE_CHECKING:
-    from torch_lazy.graph.ir import Graph
 
-
-def check(graph: Graph) -> None:
+def check(graph: Structure) -> None:
     # Each defined value, and the value whose memory it would share if run by PyTorch.
     roots = {value: value for value in graph.inputs}
     if not len(roots) == len(graph.inputs) == len(graph.input_strides):
@@ -60,7 +56,7 @@ def _check_types(
         raise ValueError(f"{where}: the op gives {type_text(actual)}")
 
 
-def _check_outputs(graph: Graph, roots: dict[Value, Value]) -> None:
+def _check_outputs(graph: Structure, roots: dict[Value, Value]) -> None:
     taken = set(graph.inputs)
     for value in graph.outputs:
         if value not in roots:

@@ -1,22 +1,18 @@
 """From a graph to `torch.fx`."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torch_lazy.graph.node import Node, Results, Value, map_values
 from torch_lazy.graph.sizes import map_sizes
-
-if TYPE_CHECKING:
-    from torch_lazy.graph.ir import Graph
+from torch_lazy.graph.structure import Structure
 
 
-def to_fx(graph: Graph) -> torch.fx.GraphModule:
+def to_fx(graph: Structure) -> torch.fx.GraphModule:
     fx = torch.fx.Graph()
     nodes = {value: fx.placeholder(f"input_{i}") for i, value in enumerate(graph.inputs)}
 
@@ -49,7 +45,7 @@ def to_fx(graph: Graph) -> torch.fx.GraphModule:
     return torch.fx.GraphModule(torch.nn.Module(), fx)
 
 
-def placed_keywords(node: Node, graph: Graph) -> list[tuple[str, Any]]:
+def placed_keywords(node: Node, graph: Structure) -> list[tuple[str, Any]]:
     """A node's keyword arguments for PyTorch. In a graph, `device` is always the CPU."""
     if graph.device.type == "cuda" and "device" in node.kwargs:
         return [*{**node.kwargs, "device": torch.device(*graph.device)}.items()]

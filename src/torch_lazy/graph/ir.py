@@ -1,43 +1,18 @@
 """The graph: a backend's whole input."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
-
 import torch
 
 from torch_lazy.graph import check, fx, text
-from torch_lazy.graph.node import Node, Value
+from torch_lazy.graph.structure import Structure
 
 
-class Device(NamedTuple):
-    """A piece of hardware that a backend offers, such as `Device("tpu", 3)`."""
-
-    type: str
-    ordinal: int
-
-
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Graph:
+class Graph(Structure):
     """A pure function from tensors to tensors. `str(graph)` is its text form.
 
     In a graph with donations, no output is an input, another output, or a view of one.
     """
 
-    inputs: tuple[Value, ...]
-    nodes: tuple[Node, ...]
-    """In an order in which they can run."""
-    outputs: tuple[Value, ...]
-    input_strides: tuple[tuple[int, ...], ...]
-    """The strides that each input arrives with."""
-    donations: Mapping[int, int]
-    """Output position to input position: the output may be written over that input."""
-    device: Device = Device("cpu", 0)  # noqa: RUF009
-    """Where it runs."""
-    devices: tuple[Device, ...] = (Device("cpu", 0),)
-    """What it is compiled for: see `Backend.compilation_devices`."""
-    symbols: tuple[int, ...] = ()
-    """A typical value for each symbol of its sizes: see `Backend.accepts_sizes`."""
+    __slots__ = ()
 
     def to_fx(self) -> torch.fx.GraphModule:
         """A new FX module that takes the inputs, then any symbols, and returns a tuple."""

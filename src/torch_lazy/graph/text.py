@@ -1,16 +1,12 @@
 """A graph's text form."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_lazy.graph.node import Node, Value
-
-if TYPE_CHECKING:
-    from torch_lazy.graph.ir import Graph
+from torch_lazy.graph.structure import Structure
 
 
-def to_text(graph: Graph) -> str:
+def to_text(graph: Structure) -> str:
     outputs = [
         f"{_use(value)} over {_use(graph.inputs[graph.donations[i]])}"
         if i in graph.donations

@@ -17,15 +17,17 @@ from torch_lazy import metrics
 from torch_lazy._torch import distributed
 from torch_lazy._torch.dispatch import op_named, schema_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.backends import hardware, topology
+from torch_lazy.backends import topology
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import executor, flights, journal
-from torch_lazy.runtime.flights import Arrival, Flight, Window
+from torch_lazy.memory import hardware
+from torch_lazy.runtime import events, executor
+from torch_lazy.runtime.execute import futures
+from torch_lazy.runtime.execute.backend_data import bring_home, fetch
+from torch_lazy.runtime.execute.futures import Arrival, Flight, Window
 from torch_lazy.runtime.packing import pack
-from torch_lazy.runtime.residence import bring_home, fetch
-from torch_lazy.trace.buffer import Buffer, Failure, Resident, buffer_of, is_lazy
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.sites import user_line
+from torch_lazy.trace.source_lines import user_line
+from torch_lazy.trace.storage.buffer import Buffer, Failure, Resident, buffer_of, is_lazy
+from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape, lock, tapes
 
 # The schemas do not say what is written. In the other ops it is the arguments named "output...".
@@ -45,8 +47,8 @@ def install() -> None:
             distributed.register_lazy_kernel(name, functools.partial(kernel, short))
     distributed.serve_lazy_from(lambda: hardware.device)
     distributed.accept_lazy_device_ids(topology.check_ordinal)
-    distributed.before_shutdown(flights.land_all, in_use=lambda: bool(tapes))
-    atexit.register(flights.land_all)
+    distributed.before_shutdown(futures.land_all, in_use=lambda: bool(tapes))
+    atexit.register(futures.land_all)
 
 
 def _cut(tape: Tape, tensors: list[torch.Tensor]) -> None:
@@ -54,7 +56,7 @@ def _cut(tape: Tape, tensors: list[torch.Tensor]) -> None:
         if tape.before_release is not None:
             tape.before_release()  # A capture must send nothing, even if its tape is empty.
         pack(tape, map(buffer_of, tensors))
-        executor.cut(tape, journal.COLLECTIVE)
+        executor.cut(tape, events.COLLECTIVE)
 
 
 def _barrier(name: str, tensor: torch.Tensor, *args: Any) -> Any:
@@ -74,9 +76,9 @@ def _collective(name: str, *args: Any) -> Any:
     reads, writes = _roles(name, named)
     with lock, bare_kernels(), no_overrides():
         _cut(tape, tensors)
-        flights.make_room()
+        futures.make_room()
         for each in tensors:
-            flights.land_buffer(buffer_of(each), [_window_of(each)])
+            futures.land_buffer(buffer_of(each), [_window_of(each)])
         operands = _Operands(tape, _tensors_in([named[key] for key in reads]))
         with HeldInterrupt():
             lowered = [
@@ -220,7 +222,7 @@ def _take_off(name: str, work: Any, operands: _Operands, results: list[torch.Ten
     operands.expect(flight)
     if name in _RECEIVES:
         return _Work(flight, results, receive=work)
-    flights.under_way.append(flight)
+    futures.under_way.append(flight)
     return _Work(flight, results)
 
 

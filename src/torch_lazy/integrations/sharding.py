@@ -7,9 +7,10 @@ import torch
 
 from torch_lazy._torch import distributed, distributed_sharding, storages
 from torch_lazy._torch.dispatch import kernel_for, op_named
-from torch_lazy.backends import hardware, topology
+from torch_lazy.backends import topology
 from torch_lazy.device.storage import resize_buffer
-from torch_lazy.trace.buffer import buffer_of
+from torch_lazy.memory import hardware
+from torch_lazy.trace.storage.buffer import buffer_of
 
 
 def install() -> None:

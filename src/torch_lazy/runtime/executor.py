@@ -10,16 +10,18 @@ from typing import Any
 import torch
 
 from torch_lazy import metrics
-from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.graph import Graph
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import background, cutting, flights, journal, policy
+from torch_lazy.memory import hardware
+from torch_lazy.runtime import cuts, events
+from torch_lazy.runtime.compile import policy, queue
+from torch_lazy.runtime.execute import futures
+from torch_lazy.runtime.execute.backend_data import fetch
 from torch_lazy.runtime.postpone import postponing
-from torch_lazy.runtime.residence import fetch
-from torch_lazy.trace import shells
-from torch_lazy.trace.buffer import Buffer, Failure, Resident, buffer_of
+from torch_lazy.trace.storage import pool
+from torch_lazy.trace.storage.buffer import Buffer, Failure, Resident, buffer_of
 from torch_lazy.trace.tape import Tape, lock, tape_for, tapes
 
 _steps = metrics.counter("MarkStep")
@@ -88,12 +90,12 @@ class GraphExecutor:
         tape = tape_for(device)
         with lock:
             if not self._overrides("should_sync_tensor"):
-                cutting.cut(tape, self, journal.MARK_STEP)
+                cuts.cut(tape, self, events.MARK_STEP)
                 return
             with postponing(tape, lambda buffer: self.should_sync_tensor(info_of(buffer))):
-                cutting.cut(tape, self, journal.MARK_STEP)
+                cuts.cut(tape, self, events.MARK_STEP)
             if tape.unraised:  # A postponed op that fails must not be reported twice.
-                cutting.cut(tape, self, journal.MARK_STEP)
+                cuts.cut(tape, self, events.MARK_STEP)
 
     def mark_step(self, device: torch.device | None = None, wait: bool = False) -> None:
         """End the step on one device, or on all. Override it for work that is due once a step."""
@@ -104,15 +106,15 @@ class GraphExecutor:
         if wait:
             wait_for(chosen)
         for tape in chosen:
-            cutting.raise_lack_of_memory(tape)
-        journal.current.steps += 1
+            cuts.raise_lack_of_memory(tape)
+        events.current.steps += 1
 
     def set_seed(self, seed: int) -> None:
         """Called by `torch.manual_seed`; each backend gets the seed before its next run.
 
         Override it to derive the backend's seed, for instance from the process's rank.
         """
-        cutting.offer_seed(seed)
+        cuts.offer_seed(seed)
 
     def graph_key(self, device: torch.device) -> str:
         """Text that is added to the key of the graph being cut, in memory and on disk.
@@ -155,7 +157,7 @@ def register_executor(executor: GraphExecutor) -> GraphExecutor:
         for tape in tapes.values():
             tape.release_shells()
         Buffer.watcher = register if watches else None
-        shells.forget()
+        pool.forget()
     return previous
 
 
@@ -164,7 +166,7 @@ def current_executor() -> GraphExecutor:
 
 
 def cut(tape: Tape, cause: str, site: str | None = None) -> None:
-    cutting.cut(tape, _current, cause, site)
+    cuts.cut(tape, _current, cause, site)
 
 
 def wait_compiles() -> None:
@@ -174,15 +176,15 @@ def wait_compiles() -> None:
     """
     while True:
         with lock:
-            background.finish_ended()
+            queue.finish_ended()
             backend = current_backend()
             if backend is not None:
-                policy.queue_repeated(cutting.cache.entries(), backend, _current)
-            if background.is_idle():
+                policy.queue_repeated(cuts.cache.entries(), backend, _current)
+            if queue.is_idle():
                 return
         start = time.perf_counter()
-        with journal.span("waiting"):
-            background.wait()
+        with events.span("waiting"):
+            queue.wait()
         for tape in list(tapes.values()):  # The wait was no part of recording the pending ops.
             tape.started = tape.started and tape.started + time.perf_counter() - start
 
@@ -191,32 +193,32 @@ def wait_for(chosen: Sequence[Tape]) -> None:
     """Wait for the graphs that have been cut on these tapes, and raise if one failed."""
     hardware.synchronize()
     with lock:
-        if flights.under_way:
-            flights.land_all(lambda flight: flight.awaited)
+        if futures.under_way:
+            futures.land_all(lambda flight: flight.awaited)
         for tape in chosen:
             if residents := list(tape.in_flight):
                 tape.in_flight.clear()
-                with journal.span("waiting"):
+                with events.span("waiting"):
                     for resident in residents:
                         resident.backend.wait(resident.data)
-            cutting.raise_failure(tape)
+            cuts.raise_failure(tape)
 
 
-def read(buffer: Buffer, window: flights.Window) -> torch.Tensor:
+def read(buffer: Buffer, window: futures.Window) -> torch.Tensor:
     """The buffer's data on the host, with that window up to date. Hold the lock while using it."""
     global reads
     reads += 1
     tape = tapes[buffer.ordinal]
     if buffer.data is None:
-        cut(tape, journal.READ)
+        cut(tape, events.READ)
     if tape.arrivals:
-        flights.land_buffer(buffer, [window])
-    cutting.raise_failure(tape)
+        futures.land_buffer(buffer, [window])
+    cuts.raise_failure(tape)
     data = buffer.data
     if isinstance(data, Failure):
         raise data.error()
     assert data is not None
     if not isinstance(data, Resident):
         return data
-    with journal.span("waiting"):
+    with events.span("waiting"):
         return fetch(data, buffer.layout)

@@ -9,16 +9,16 @@ import torch
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_window, storage_identity
-from torch_lazy.backends import hardware, steady
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import executor, journal
-from torch_lazy.runtime.residence import bring_home
-from torch_lazy.trace import op_tables
-from torch_lazy.trace.buffer import Resident, adopt, buffer_of, is_lazy, window_on
-from torch_lazy.trace.layout import HOST, Layout
-from torch_lazy.trace.operator import Operator
-from torch_lazy.trace.placement import device_of
-from torch_lazy.trace.sites import user_line
+from torch_lazy.memory import hardware, weight_cache
+from torch_lazy.runtime import events, executor
+from torch_lazy.runtime.execute.backend_data import bring_home
+from torch_lazy.trace.ops import op_tables
+from torch_lazy.trace.ops.operator import Operator
+from torch_lazy.trace.ops.placement import device_of
+from torch_lazy.trace.source_lines import user_line
+from torch_lazy.trace.storage.buffer import Resident, adopt, buffer_of, is_lazy, window_on
+from torch_lazy.trace.storage.layout import HOST, Layout
 from torch_lazy.trace.tape import lock, tapes
 
 
@@ -50,7 +50,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         if writes and isinstance(buffer.data, Resident):
             buffer.data = bring_home(buffer.data, buffer.layout)
         pairs.append((value, hardware_view(value)))
-        steady.forget([buffer.data])
+        weight_cache.forget([buffer.data])
         return pairs[-1][1]
 
     def lift(value: Any) -> Any:
@@ -77,7 +77,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
             for parameter, value in zip(operator.parameters, arguments, strict=True)
         ]
         start = time.perf_counter()
-        with journal.span("fallback"), HeldInterrupt():
+        with events.span("fallback"), HeldInterrupt():
             try:
                 returned = operator.call(lowered)
             finally:
@@ -87,8 +87,8 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         if not operator.is_random:
             site = user_line()
             metrics.increment(name)
-            journal.note("fallback", name, site, time.perf_counter() - start)
-            journal.announce("fallback", name, site)
+            events.note("fallback", name, site, time.perf_counter() - start)
+            events.announce("fallback", name, site)
     return returned
 
 

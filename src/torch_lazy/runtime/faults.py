@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Hashable
 
 from torch_lazy.backends.base import Backend
-from torch_lazy.trace.layout import Layout
 from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.storage.layout import Layout
 
 
 class MismatchError(RuntimeError):

@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import flights
-from torch_lazy.runtime.interpreter import interpret
-from torch_lazy.runtime.residence import evict
-from torch_lazy.trace.buffer import Buffer
-from torch_lazy.trace.op_tables import UNINITIALISED
+from torch_lazy.runtime.execute import futures
+from torch_lazy.runtime.execute.backend_data import evict
+from torch_lazy.runtime.execute.interpreter import interpret
+from torch_lazy.trace.ops.op_tables import UNINITIALISED
+from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.signature import Signature
+from torch_lazy.trace.storage.buffer import Buffer
 from torch_lazy.trace.tape import Tape, is_op
 
 _COPIES = frozenset({"cat", "clone", "copy", *UNINITIALISED})
@@ -30,7 +30,7 @@ def pack(tape: Tape, operands: Iterable[Buffer]) -> None:
         isinstance(each, Signature) and each.operator.family in _COPIES for each in ops
     ):
         return
-    flights.land_inputs(tape)
+    futures.land_inputs(tape)
     with HeldInterrupt() as interrupt, bare_kernels(), no_overrides():
         tape.release_shells()
         program = Program(tape.code)

@@ -8,13 +8,14 @@ import torch
 
 from torch_lazy._torch.modes import no_user_modes
 from torch_lazy.backends.registry import current_backend
-from torch_lazy.backends.split import split
 from torch_lazy.graph import Graph
 from torch_lazy.graph.dot import to_dot
-from torch_lazy.runtime import executor, flights, journal
-from torch_lazy.trace.buffer import Buffer, buffer_of, is_lazy
+from torch_lazy.graph.passes.partition import partition
+from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.runtime import events, executor
+from torch_lazy.runtime.execute import futures
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.snapshot import Snapshot
+from torch_lazy.trace.storage.buffer import Buffer, buffer_of, is_lazy
 from torch_lazy.trace.tape import lock, tapes
 
 
@@ -43,10 +44,10 @@ def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
     tape = tapes[device.index]
     with lock:
         if tape.done:
-            executor.cut(tape, journal.SYNCHRONIZE)
-        flights.land_inputs(tape)
+            executor.cut(tape, events.SYNCHRONIZE)
+        futures.land_inputs(tape)
         for tensor in tensors:
-            flights.land_buffer(buffer_of(tensor))
+            futures.land_buffer(buffer_of(tensor))
         tape.release_shells()
         program = Program(tape.code)
         layouts, data = list(program.layouts), dict(tape.values)
@@ -67,7 +68,7 @@ def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
 def graph_text(snapshot: Snapshot, form: str) -> str:
     """The graph as "text", as "dot", or as the current "backend" would see it."""
     # Its tracer takes a second to import.
-    from torch_lazy.backends.decompose import decompose
+    from torch_lazy.graph.passes.decompose import decompose
 
     with no_user_modes():
         graph: Graph = snapshot.graph()
@@ -76,7 +77,8 @@ def graph_text(snapshot: Snapshot, form: str) -> str:
             return to_dot(graph)
         if form == "text" or backend is None:
             return str(graph)
-        parts = split(decompose(graph, backend), backend.supports)
+        graph = decompose(graph, backend.decompositions(), backend.supports)
+        parts = partition(graph, backend.supports)
         return "\n".join(
             backend.text(part) if supported else str(part) for part, supported in parts
         )

@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.runtime import flights
-from torch_lazy.runtime.residence import host_copy
-from torch_lazy.trace.buffer import Buffer
+from torch_lazy.runtime.execute import futures
+from torch_lazy.runtime.execute.backend_data import host_copy
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.shells import Shell
+from torch_lazy.trace.storage.buffer import Buffer
+from torch_lazy.trace.storage.pool import Shell
 from torch_lazy.trace.tape import DEAD, Tape
 
 
 @contextlib.contextmanager
 def postponing(tape: Tape, wanted: Callable[[Buffer], bool]) -> Iterator[None]:
     """Within this, a cut treats the new results that are not `wanted` as dead."""
-    flights.land_inputs(tape)
+    futures.land_inputs(tape)
     tape.release_shells()
     program = Program(tape.code)
     # What rests on ops that were postponed before runs now, or the tape could grow for ever.

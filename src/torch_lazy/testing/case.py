@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_lazy.backends import hardware
+from torch_lazy.memory import hardware
 
 CPU = torch.device("cpu")
 

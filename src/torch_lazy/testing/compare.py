@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_lazy.backends import hardware
+from torch_lazy.memory import hardware
 from torch_lazy.testing.case import Case, leaves, map_leaves
 
 _WIDER = {

@@ -17,13 +17,13 @@ import torch
 from torch_lazy.backends import topology
 from torch_lazy.backends.registry import register_backend
 from torch_lazy.config import config
-from torch_lazy.runtime import jobs
+from torch_lazy.runtime.compile import jobs
 from torch_lazy.runtime.faults import MismatchWarning, UncompiledOpWarning
 from torch_lazy.testing.check import check, check_together
 from torch_lazy.testing.packing import Pack
 from torch_lazy.testing.results import Result
 from torch_lazy.testing.selection import Selection, some
-from torch_lazy.trace import shapes
+from torch_lazy.trace.ops import shape_inference
 
 if TYPE_CHECKING:
     from torch_lazy.testing.suites import Subject
@@ -83,7 +83,7 @@ class Job:
         # An executable stored by an earlier run would hide what the backend does now.
         config.cache_dir = self.cache_dir
         if options.meta_shapes:
-            shapes.REAL_KERNEL_LIMIT = -1
+            shape_inference.REAL_KERNEL_LIMIT = -1
         if options.device_type:
             config.device_type = options.device_type
         topology.claim(torch.device("lazy"))  # Eager runs on the hardware that this settles.

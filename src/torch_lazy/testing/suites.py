@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from torch_lazy._torch.suites import module_db, noncontiguous_like, op_db, optim_db
-from torch_lazy.backends import hardware
+from torch_lazy.memory import hardware
 from torch_lazy.testing.case import CPU, Case, fixed_like, gradients, map_leaves, place, tensors_in
 from torch_lazy.testing.selection import Candidate, Selection
 

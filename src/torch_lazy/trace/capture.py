@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.trace import sites
-from torch_lazy.trace.buffer import Buffer, Failure, buffer_of, window_on
-from torch_lazy.trace.layout import Layout
+from torch_lazy.trace import source_lines
 from torch_lazy.trace.program import Program
+from torch_lazy.trace.storage.buffer import Buffer, Failure, buffer_of, window_on
+from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape, lock
 
 
@@ -104,7 +104,7 @@ def capturing(tape: Tape, rng_state: Callable[[], torch.Tensor]) -> Iterator[Cap
         try:
             tape.clear()
             tape.unraised, tape.stale = {}, WeakKeyDictionary()
-            tape.root = tape.branch = sites.Branch()
+            tape.root = tape.branch = source_lines.Branch()
             tape.before_release, _current = _refuse_cut, capture
             yield capture
         finally:
@@ -120,7 +120,7 @@ def _take_from(tape: Tape, capture: Capture) -> None:
     tape.release_shells()
     capture.program = program = Program(tape.code)
     capture.numbers = tape.numbers
-    capture.lines = sites.lines_along(tape.root, (x.signature for x in program.instructions))
+    capture.lines = source_lines.lines_along(tape.root, (x.signature for x in program.instructions))
     capture.constants = {slot: data for slot, data in tape.values.items() if data is not _NO_DATA}
     for slot, reference in enumerate(tape.buffers):
         if (buffer := reference()) is not None:

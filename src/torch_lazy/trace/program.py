@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from torch_lazy.trace.body import Body
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.signature import Signature
+from torch_lazy.trace.block import Body
+from torch_lazy.trace.ops.signature import Signature
+from torch_lazy.trace.storage.layout import Layout
 
 
 @dataclass(slots=True)

@@ -22,14 +22,14 @@ import torch
 from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import Kernel, op_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.trace import precedents, shapes
-from torch_lazy.trace.buffer import Buffer
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.operator import Kind, Operator, operator_for
-from torch_lazy.trace.overlap import writes_overlap
-from torch_lazy.trace.placement import device_of, on_lazy_device
-from torch_lazy.trace.shells import Shell, take
-from torch_lazy.trace.signature import Signature
+from torch_lazy.trace.ops import shape_cache, shape_inference
+from torch_lazy.trace.ops.operator import Kind, Operator, operator_for
+from torch_lazy.trace.ops.overlap import writes_overlap
+from torch_lazy.trace.ops.placement import device_of, on_lazy_device
+from torch_lazy.trace.ops.signature import Signature
+from torch_lazy.trace.storage.buffer import Buffer
+from torch_lazy.trace.storage.layout import Layout
+from torch_lazy.trace.storage.pool import Shell, take
 from torch_lazy.trace.tape import Tape, lock, tapes
 
 RunNow: TypeAlias = Callable[[Operator, Sequence[Any]], Any]
@@ -110,7 +110,7 @@ class Recorder:
         recordable = operator.recordable or operator.has_shape_function
         if not recordable or not _forced_out.isdisjoint((operator.name, operator.family)):
             return None
-        signature = shapes.infer(operator, arguments, numbers)
+        signature = shape_inference.infer(operator, arguments, numbers)
         if signature is None:
             return None
         signature.ordinal = device.index
@@ -129,7 +129,7 @@ class Recorder:
     ) -> Any:
         """Record an op that writes to its arguments, has several results or limits its scalars."""
         unusual = signature.limits is not None and not signature.within_limits(numbers)
-        if unusual and shapes.infer(self.operator, arguments, numbers) is None:
+        if unusual and shape_inference.infer(self.operator, arguments, numbers) is None:
             return self.run_now(self.operator, arguments)
         for i in signature.written:
             if buffers.count(buffers[i]) > 1 and writes_overlap(signature, buffers, numbers):
@@ -162,7 +162,7 @@ def forget_signatures() -> None:
     with lock:
         generation += 1
         release_signatures()
-        precedents.forget()
+        shape_cache.forget()
 
 
 def release_signatures() -> None:

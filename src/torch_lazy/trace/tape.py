@@ -9,12 +9,14 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 
-from torch_lazy.backends import spares, topology
-from torch_lazy.trace import shells, sites
-from torch_lazy.trace.body import Body, Kept
-from torch_lazy.trace.buffer import Buffer, Failure, Resident
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.signature import Signature
+from torch_lazy.backends import topology
+from torch_lazy.memory import allocator
+from torch_lazy.trace import source_lines
+from torch_lazy.trace.block import Body, Kept
+from torch_lazy.trace.ops.signature import Signature
+from torch_lazy.trace.storage import pool
+from torch_lazy.trace.storage.buffer import Buffer, Failure, Resident
+from torch_lazy.trace.storage.layout import Layout
 
 MAX_CODE_LENGTH = 60_000
 """About 20,000 ops: a program that never reads must not fill the memory with its tape."""
@@ -24,7 +26,7 @@ MAX_UPLOADED_BYTES = 256 << 20
 
 DEAD = ref(Buffer(Layout.flat(0), torch.device("lazy", 0)))
 _ONE_DEAD: tuple[ref[Buffer], ...] = (DEAD,)
-_NO_LINES = sites.Branch()
+_NO_LINES = source_lines.Branch()
 
 lock = threading.RLock()
 """Guards every tape, and every buffer's data."""
@@ -70,7 +72,7 @@ class Tape:
         self.started = 0.0
         """When the first op was recorded."""
         self.root = _NO_LINES
-        self.branch: sites.Branch | None = None
+        self.branch: source_lines.Branch | None = None
         """Where the ops so far lead from `root`, in the tree of source lines."""
         self.code: list[Any] = []
         """For an input, its layout. For an op, its signature, then the slot of each tensor operand.
@@ -88,7 +90,7 @@ class Tape:
         """By slot: the inputs' data, and while the tape runs, its results."""
         self.sites: dict[int, tuple[str, threading.Thread]] = {}
         """For each op that can fail on data, by where its numbers start: its line and thread."""
-        self.shells: list[shells.Shell] = []
+        self.shells: list[pool.Shell] = []
         """The results' shells, which keep their buffers alive until `release_shells`."""
         self.kept: list[ref[Kept]] = []
         self.done = 0
@@ -99,7 +101,7 @@ class Tape:
         signature: Signature,
         operands: Sequence[Any],
         numbers: Iterable[Any],
-        results: Sequence[shells.Shell],
+        results: Sequence[pool.Shell],
     ) -> None:
         with lock:
             while True:
@@ -115,11 +117,14 @@ class Tape:
                         if operands[i].slot >= 0:
                             operands[i].data = None  # Reads now wait for the tape.
                 if signature.can_fail:
-                    self.sites[len(self.numbers)] = sites.user_line(), threading.current_thread()
+                    self.sites[len(self.numbers)] = (
+                        source_lines.user_line(),
+                        threading.current_thread(),
+                    )
                 parent = self._start() if before is None else before
                 branch = parent.latest
                 if branch is None or branch.signature is not signature:
-                    branch = sites.turn(parent, signature)
+                    branch = source_lines.turn(parent, signature)
                 slot = len(self.buffers)
                 if signature.result is not None:
                     references = _ONE_DEAD
@@ -144,8 +149,8 @@ class Tape:
         body: Body,
         operands: Sequence[Buffer],
         numbers: Iterable[Any],
-        lines: sites.Lines,
-        results: dict[int, shells.Shell],
+        lines: source_lines.Lines,
+        results: dict[int, pool.Shell],
         keep: Kept | None,
         earlier: Kept | None,
         places: Sequence[int],
@@ -171,10 +176,10 @@ class Tape:
                         buffers[i].data = None
                 if lines.failing:
                     first, thread = len(self.numbers), threading.current_thread()
-                    here = sites.user_line()
+                    here = source_lines.user_line()
                     for position, line in lines.failing:
                         self.sites[first + position] = line or here, thread
-                branch = sites.leap(self._start() if before is None else before, body, lines)
+                branch = source_lines.leap(self._start() if before is None else before, body, lines)
                 slot = len(self.buffers)
                 references = _ONE_DEAD * len(body.results)
                 for place, shell in results.items():
@@ -195,15 +200,15 @@ class Tape:
     def note_upload(self, nbytes: int) -> None:
         """The tape keeps what its ops read, so a loop over batches must not go on for ever."""
         with lock:
-            spares.release(nbytes)
+            allocator.release(nbytes)
         if self.code:
             self.uploaded += nbytes
             if self.uploaded > MAX_UPLOADED_BYTES:
                 self.limit = 0
 
-    def _start(self) -> sites.Branch:
+    def _start(self) -> source_lines.Branch:
         self.started = time.perf_counter()
-        self.root = sites.root()
+        self.root = source_lines.root()
         return self.root
 
     def exchange(self, a: Buffer, b: Buffer) -> None:
@@ -238,7 +243,7 @@ class Tape:
         for reference in self.kept:
             if (kept := reference()) is not None:
                 kept.make_buffers(self.device, self.buffers)
-        for shell in shells.in_use(self.shells):
+        for shell in pool.in_use(self.shells):
             self.buffers[shell.buffer.slot] = ref(shell.buffer)
             shell.home = None
         held, self.shells = self.shells, []

@@ -11,25 +11,26 @@ from typing import Any
 import torch
 
 from torch_lazy import worker
-from torch_lazy._torch import inductor_config
 from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.inductor import user_config
 from torch_lazy._torch.modes import no_user_modes
 from torch_lazy._torch.pickling import dumps
-from torch_lazy.backends import hardware, settings
+from torch_lazy.backends import settings
 from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
-from torch_lazy.backends.inductor import products
-from torch_lazy.backends.inductor.decompositions import improved
-from torch_lazy.backends.inductor.executable import SUPPLIED, Built, InductorExecutable
-from torch_lazy.backends.inductor.faults import gets_wrong, reworded
-from torch_lazy.backends.inductor.layouts import with_channels_last
-from torch_lazy.backends.inductor.linking import take_apart
-from torch_lazy.backends.inductor.narrowing import with_products_narrowed
-from torch_lazy.backends.inductor.sums import with_summed_products_joined
-from torch_lazy.backends.inductor.sweeps import with_sweeps_out_of_place
-from torch_lazy.backends.inductor.triton_executable import Module, TritonExecutable, build_module
-from torch_lazy.backends.inductor.weights import with_weights_prepared
+from torch_lazy.backends.inductor.cpu import matmul
+from torch_lazy.backends.inductor.cpu.executable import SUPPLIED, Built, InductorExecutable
+from torch_lazy.backends.inductor.cpu.linking import take_apart
+from torch_lazy.backends.inductor.cuda.executable import Module, TritonExecutable, build_module
+from torch_lazy.backends.inductor.passes.channels_last import with_channels_last
+from torch_lazy.backends.inductor.passes.decompositions import improved
+from torch_lazy.backends.inductor.passes.prepack import with_weights_prepared
+from torch_lazy.backends.inductor.passes.stencils import with_sweeps_out_of_place
+from torch_lazy.backends.inductor.passes.workarounds import gets_wrong, reworded
 from torch_lazy.graph import Device, Graph, Node
+from torch_lazy.graph.passes.narrowing import with_products_narrowed
+from torch_lazy.graph.passes.sums import with_summed_products_joined
 from torch_lazy.graph.sizes import sizes_at
+from torch_lazy.memory import hardware
 
 _OPTIONS = {
     # Round to bfloat16 and float16 wherever eager does. Torch 2.11 may skip an explicit cast.
@@ -60,7 +61,7 @@ class InductorBackend(Backend):
             return _loaded(_build(graph), graph)
         # Never on a thread beside the user's: Inductor patches PyTorch and rewinds its generator.
         # A function, such as a custom pass, may not exist there.
-        chosen = {name: x for name, x in inductor_config.overrides().items() if not callable(x)}
+        chosen = {name: x for name, x in user_config.overrides().items() if not callable(x)}
         job = functools.partial(_build_in_worker, graph, settings.of_this_compile(), chosen)
         return _loaded(worker.local.worker.call(dumps(job)), graph)
 
@@ -75,7 +76,7 @@ class InductorBackend(Backend):
         return _loaded(pickle.loads(payload), graph)
 
     def cache_key(self) -> str:
-        return repr((_variables(), inductor_config.overrides()))
+        return repr((_variables(), user_config.overrides()))
 
     def devices(self) -> Sequence[Device]:
         return hardware.devices()
@@ -102,9 +103,9 @@ def _variables() -> list[tuple[str, str]]:
 
 def _build(graph: Graph) -> Built | Module:
     # This takes seconds, which a program that compiles nothing should not pay.
-    from torch_lazy._torch import inductor
+    from torch_lazy._torch.inductor import codegen
 
-    if not inductor.has_cpp_compiler():
+    if not codegen.has_cpp_compiler():
         raise BackendUnavailable(
             "Inductor needs a C++ compiler and found none; install g++ or name one in CXX"
         )
@@ -124,18 +125,18 @@ def _build(graph: Graph) -> Built | Module:
         return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
     graph = with_channels_last(with_weights_prepared(graph))
     module = _writing_in_place(graph)
-    code = inductor.generate(module, make_inputs, graph.symbols, _OPTIONS, improved)
+    code = codegen.generate(module, make_inputs, graph.symbols, _OPTIONS, improved)
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
-    library = None if cpp is None else inductor.build_library(cpp)
-    product = products.build_own_kernel() if products.has_large_ones(graph) else None
+    library = None if cpp is None else codegen.build_library(cpp)
+    product = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
     donations = dict(graph.donations)
     return Built(bytecode, library, kernels, code.constants, code.guards, donations, product)
 
 
 def _build_in_worker(graph: Graph, users: settings.Settings, chosen: dict[str, Any]) -> bytes:
     users.apply()
-    with no_user_modes(), inductor_config.overriding(chosen):
+    with no_user_modes(), user_config.overriding(chosen):
         return pickle.dumps(_build(graph))
 
 

@@ -16,7 +16,6 @@ from torch.utils.dlpack import from_dlpack
 from torch_lazy import metrics
 from torch_lazy._torch.decompositions import functional_decompositions
 from torch_lazy._torch.dispatch import Op, overloads_of, schema_of
-from torch_lazy.backends import hardware
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.topology import default_device
 from torch_lazy.backends.xla.dtypes import TO_JAX, TO_TORCH
@@ -24,6 +23,7 @@ from torch_lazy.backends.xla.executable import XlaExecutable, to_stablehlo
 from torch_lazy.backends.xla.lower import can_lower, exact_numerics
 from torch_lazy.backends.xla.rules.table import RULES, rule_named
 from torch_lazy.graph import Device, Graph, Node
+from torch_lazy.memory import hardware
 
 _COMPILER_OPTIONS: dict[str, str | bool] = {
     # Round to bfloat16 and float16 wherever eager does.

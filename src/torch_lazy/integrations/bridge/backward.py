@@ -10,10 +10,10 @@ from torch import Tensor
 from torch_lazy._torch import dynamo
 from torch_lazy.device.module import get_rng_state, set_rng_state
 from torch_lazy.integrations.bridge.fragment import Fragment, Operands, placement
-from torch_lazy.trace.body import Kept
-from torch_lazy.trace.buffer import Buffer, buffer_of
+from torch_lazy.trace.block import Kept
 from torch_lazy.trace.capture import Capture, Draw, NotRepeatable, capturing, stand_in
-from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.storage.buffer import Buffer, buffer_of
+from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape
 
 MAX_PATTERNS = 64

@@ -14,12 +14,12 @@ from torch_lazy.config import config
 from torch_lazy.integrations.bridge import inspection
 from torch_lazy.integrations.bridge.backward import Backward, LazyGraph, rehearsal
 from torch_lazy.integrations.bridge.fragment import Fragment, Operands, placement
-from torch_lazy.runtime import journal
+from torch_lazy.runtime import events
 from torch_lazy.trace import recorder
-from torch_lazy.trace.buffer import buffer_of, is_lazy
 from torch_lazy.trace.capture import NotRepeatable, stand_in
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.sites import user_line
+from torch_lazy.trace.source_lines import user_line
+from torch_lazy.trace.storage.buffer import buffer_of, is_lazy
+from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape, tape_for
 
 MAX_OPS = 100_000
@@ -164,7 +164,7 @@ class BridgedGraph:
     def _give_up(self, reason: str) -> None:
         self._is_repeatable = False
         self._variants.clear()
-        journal.logger.info("the graph at %s is recorded op by op: %s", user_line(), reason)
+        events.logger.info("the graph at %s is recorded op by op: %s", user_line(), reason)
 
     def call(self, *args: Any) -> Any:
         if self._is_repeatable and not dynamo.must_see_each_op():

@@ -11,12 +11,12 @@ from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import unchecked_view
 from torch_lazy.integrations.bridge.outputs import Outputs
-from torch_lazy.trace import sites
-from torch_lazy.trace.body import Kept, body_for
-from torch_lazy.trace.buffer import Buffer, buffer_of, buffers_of
+from torch_lazy.trace import source_lines
+from torch_lazy.trace.block import Kept, body_for
 from torch_lazy.trace.capture import Capture, NotRepeatable
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.shells import take
+from torch_lazy.trace.storage.buffer import Buffer, buffer_of, buffers_of
+from torch_lazy.trace.storage.layout import Layout
+from torch_lazy.trace.storage.pool import take
 from torch_lazy.trace.tape import Tape
 
 _entries = metrics.counter("BridgeEntry")
@@ -180,11 +180,13 @@ class Fragment:
         return numbers
 
 
-def _lines_of(capture: Capture) -> sites.Lines:
-    caller = sites.user_line()
+def _lines_of(capture: Capture) -> source_lines.Lines:
+    caller = source_lines.user_line()
     each = [None if line == caller else line for line in capture.lines]
     pairs = zip(capture.program.instructions, each, strict=True)
-    return sites.Lines(each, [(x.first_number, line) for x, line in pairs if x.signature.can_fail])
+    return source_lines.Lines(
+        each, [(x.first_number, line) for x, line in pairs if x.signature.can_fail]
+    )
 
 
 def placement(tensor: torch.Tensor) -> tuple[Any, int]:

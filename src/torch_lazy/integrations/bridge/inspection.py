@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from torch_lazy._torch import dynamo
-from torch_lazy.trace import sites
+from torch_lazy.trace import source_lines
 
 # Their functions only call ops. Any other function might have an effect that the tape cannot see.
 _PURE_MODULES = re.compile(
@@ -103,8 +103,10 @@ def note_source_lines(module: GraphModule) -> None:
         lines = {}
         for number, text in enumerate(each.code.split("\n"), 1):
             frames = _FRAME.findall(traces.get(text.partition("=")[0].strip(), ""))
-            if own := [f"{file}:{line}" for file, line in frames if not sites.is_library(file)]:
+            if own := [
+                f"{file}:{line}" for file, line in frames if not source_lines.is_library(file)
+            ]:
                 lines[number] = own[-1]
         file = each.forward.__code__.co_filename
-        sites.generated[file] = lines
-        weakref.finalize(each, sites.generated.pop, file, None)
+        source_lines.generated[file] = lines
+        weakref.finalize(each, source_lines.generated.pop, file, None)

@@ -10,9 +10,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from torch_lazy._torch.dynamo import base_of
-from torch_lazy.trace.buffer import Buffer, buffer_of, is_lazy
 from torch_lazy.trace.capture import NotRepeatable
-from torch_lazy.trace.layout import Layout
+from torch_lazy.trace.storage.buffer import Buffer, buffer_of, is_lazy
+from torch_lazy.trace.storage.layout import Layout
 
 
 class Outputs:

@@ -4,19 +4,19 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_lazy._torch import dynamo, dynamo_import
 from torch_lazy.backends import topology
+from torch_lazy.config import PACKAGE_DIR
 from torch_lazy.integrations.bridge import inspection
 from torch_lazy.integrations.bridge.calls import BridgedGraph
 
-_ROOT = str(Path(__file__).parents[2]) + os.sep
+_ROOT = f"{PACKAGE_DIR}{os.sep}"
 # Not all of the package: Dynamo must still inline the hooks and patches that other devices meet.
-_OPAQUE = ("device/module.py", "diagnostics/", "metrics.py", "runtime/", "trace/")
+_OPAQUE = ("device/module.py", "diagnostics/", "lowering/", "metrics.py", "runtime/", "trace/")
 
 
 def compile_graph(

@@ -12,17 +12,18 @@ import torch
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.runtime import background, bisection, compiling, faults, jobs, journal, policy
-from torch_lazy.runtime.bisection import Culprit, Positions
-from torch_lazy.runtime.cache import Entry
+from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.runtime import events, faults
+from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.check import reproducer
 from torch_lazy.runtime.check.closeness import tolerances
 from torch_lazy.runtime.check.replay import replay
 from torch_lazy.runtime.check.trial import Trial
-from torch_lazy.runtime.compiled import Compiled
-from torch_lazy.runtime.compiling import Compiler
-from torch_lazy.runtime.residence import host_copy
-from torch_lazy.trace.snapshot import Snapshot
+from torch_lazy.runtime.compile import bisection, build, jobs, policy, queue
+from torch_lazy.runtime.compile.bisection import Culprit, Positions
+from torch_lazy.runtime.compile.build import Compiler
+from torch_lazy.runtime.execute.backend_data import host_copy
+from torch_lazy.runtime.execute.runner import Compiled
 
 PATIENCE_SECONDS = 1.0
 """How long the cut waits for the search, so that a quick compiler's fault is named at once."""
@@ -59,13 +60,13 @@ class Inquiry:
         self._advance(lambda: next(self._steps))
         deadline = time.monotonic() + PATIENCE_SECONDS
         while self in _unfinished and (seconds := deadline - time.monotonic()) > 0:
-            background.wait(seconds)
-            background.finish_ended()
+            queue.wait(seconds)
+            queue.finish_ended()
 
     def run(self) -> None:
-        with journal.span("compiling", self.entry.number):
+        with events.span("compiling", self.entry.number):
             request = bisection.part_of(self.request, self._positions)[1]
-            self._probe = self._context.run(compiling.obtain, request, None, self.compiler)
+            self._probe = self._context.run(build.obtain, request, None, self.compiler)
 
     def abandon(self) -> None:
         _unfinished.discard(self)
@@ -90,7 +91,7 @@ class Inquiry:
         except StopIteration as stop:
             culprit = stop.value
         else:
-            return background.submit(self)
+            return queue.submit(self)
         self._conclude(culprit)
 
     def _try_now(self, positions: Positions) -> bool:
@@ -134,7 +135,7 @@ class Inquiry:
             standing.compiles_left = 0
         if can_mend:
             verdict.to_leave = jobs.left_in(entry, self.compiler.backend)
-        compiling.store_verdict(self.compiled)
+        build.store_verdict(self.compiled)
         if self.is_symbolic or can_mend:
             standing.compiled = [x for x in standing.compiled if x.verdict is not verdict]
             policy.compile_again(entry, self.compiler)
@@ -167,7 +168,7 @@ class Inquiry:
             script = f"To reproduce it: python {self._write_script(positions, where)}"
         except Exception as error:
             script = f"No script to reproduce it could be written: {error}"
-        journal.note("mismatch", f"graph {entry.number}: {where}\n{script}", line)
+        events.note("mismatch", f"graph {entry.number}: {where}\n{script}", line)
         return f"{self.heading()}: {where}\n{outcome} {script}"
 
     def _write_script(self, positions: Positions, where: str) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_lazy.runtime.stash import PIECE, on_host, pieces_of, same_bytes
+from torch_lazy.runtime.execute.stash import PIECE, on_host, pieces_of, same_bytes
 
 _RELATIVE = {64: 1e-10, 32: 1e-4, 16: 1e-2, 8: 0.0}
 """By a float's bits: what sums in another order and other approximations commonly change."""

@@ -1,22 +1,18 @@
 """Which runs are checked, and what follows from a check's outcome."""
 
-from __future__ import annotations
-
 import warnings
-from typing import TYPE_CHECKING
 
 from torch_lazy import metrics
 from torch_lazy.backends.base import Backend
 from torch_lazy.config import config
-from torch_lazy.runtime import compiling, journal, policy
-from torch_lazy.runtime.cache import Entry
+from torch_lazy.runtime import events
+from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.check.blame import Inquiry
 from torch_lazy.runtime.check.trial import Trial
-from torch_lazy.runtime.compiled import Compiled
+from torch_lazy.runtime.compile import build, policy
+from torch_lazy.runtime.execute.runner import Compiled
+from torch_lazy.runtime.hooks import Hooks
 from torch_lazy.trace.tape import Tape
-
-if TYPE_CHECKING:
-    from torch_lazy.runtime.executor import GraphExecutor
 
 
 def is_due(compiled: Compiled, backend: Backend) -> bool:
@@ -25,7 +21,7 @@ def is_due(compiled: Compiled, backend: Backend) -> bool:
     return config.check == "on"
 
 
-def run(compiled: Compiled, entry: Entry, tape: Tape, executor: GraphExecutor) -> bool:
+def run(compiled: Compiled, entry: Entry, tape: Tape, executor: Hooks) -> bool:
     """As `Compiled.run`. The trial is left with the entry, for `follow_up`."""
     metrics.increment("ExecuteChecked")
     trial = Trial(entry.program, tape)
@@ -37,7 +33,7 @@ def run(compiled: Compiled, entry: Entry, tape: Tape, executor: GraphExecutor) -
     return is_settled
 
 
-def follow_up(entry: Entry, backend: Backend, executor: GraphExecutor) -> None:
+def follow_up(entry: Entry, backend: Backend, executor: Hooks) -> None:
     """Once the tape has run, since this may warn, raise or compile."""
     assert entry.trial is not None
     (trial, compiled), entry.trial = entry.trial, None
@@ -49,8 +45,8 @@ def follow_up(entry: Entry, backend: Backend, executor: GraphExecutor) -> None:
         verdict.is_wrong = not trial.is_too_large_to_interpret
         outcome = "will be interpreted" if verdict.is_wrong else "runs compiled all the same"
         cause = f"graph {entry.number}: it could not be checked, and {outcome}: {trial.obstacle}"
-        journal.note("not checked", cause, entry.cut_site)
+        events.note("not checked", cause, entry.cut_site)
         warnings.warn(f"torch_lazy: {cause}", stacklevel=1)
     elif trial.has_passed and not verdict.covers(compiled.sizes):
         verdict.passed.add(tuple(compiled.sizes))
-        compiling.store_verdict(compiled)
+        build.store_verdict(compiled)

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.flags import Flags
-from torch_lazy.backends import hardware
+from torch_lazy.memory import hardware
 from torch_lazy.runtime.check.closeness import Distance
 from torch_lazy.runtime.check.replay import replay
-from torch_lazy.runtime.interpreter import call, operands_of, store
-from torch_lazy.runtime.memory import is_out_of_memory
-from torch_lazy.trace.op_tables import UNINITIALISED
+from torch_lazy.runtime.execute.interpreter import call, operands_of, store
+from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
+from torch_lazy.trace.ops.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction, Program
 
 RUNS = 4

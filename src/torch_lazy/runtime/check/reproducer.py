@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from torch_lazy.runtime.compiling import Compiler
-from torch_lazy.trace.layout import Layout
-from torch_lazy.trace.snapshot import Snapshot
+from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.runtime.compile.build import Compiler
+from torch_lazy.trace.storage.layout import Layout
 
 _TEMPLATE = """\
 # {description!r}

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from torch_lazy.backends import spares, steady
 from torch_lazy.backends.base import Executable
+from torch_lazy.memory import allocator, weight_cache
 from torch_lazy.runtime.check import closeness, referee
 from torch_lazy.runtime.check.replay import replay
-from torch_lazy.runtime.compiled import Compiled
-from torch_lazy.runtime.interpreter import run_instruction
-from torch_lazy.runtime.memory import is_out_of_memory
-from torch_lazy.runtime.residence import bring_home, fetch
-from torch_lazy.runtime.stash import IN_MEMORY_BYTES, Stash, pieces_of
-from torch_lazy.trace.buffer import Resident
+from torch_lazy.runtime.execute.backend_data import bring_home, fetch
+from torch_lazy.runtime.execute.interpreter import run_instruction
+from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
+from torch_lazy.runtime.execute.runner import Compiled
+from torch_lazy.runtime.execute.stash import IN_MEMORY_BYTES, Stash, pieces_of
 from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.storage.buffer import Resident
 from torch_lazy.trace.tape import Tape
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -113,7 +113,7 @@ class Trial:
         return passed
 
     def _put_back(self, tape: Tape, slots: set[int]) -> None:
-        steady.forget(map(tape.values.get, slots))
+        weight_cache.forget(map(tape.values.get, slots))
         for slot in slots:
             self._before.put_back(slot, tape.values)
 
@@ -124,7 +124,7 @@ class Trial:
             data = tape.values.pop(slot) if slot in dead else tape.values[slot]
             return bring_home(data, layouts[slot]) if isinstance(data, Resident) else data
 
-        spares.release(self.program.nbytes)
+        allocator.release(self.program.nbytes)
         return dict(replay(self.program.instructions, take, self.step, self.outputs))
 
     def _judge(self, wanted: dict[int, torch.Tensor]) -> None:

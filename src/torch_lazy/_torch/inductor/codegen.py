@@ -1,0 +1,131 @@
+"""Inductor's entry points. Importing them takes seconds, so only a compile imports this."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.source import ConstantSource
+from torch._guards import TracingContext, tracing
+from torch._inductor import cpp_builder
+from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.cpu_vec_isa import pick_vec_isa
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from torch_lazy._torch.inductor.fixes.arithmetic import eager_arithmetic
+from torch_lazy._torch.inductor.fixes.images import eager_images
+from torch_lazy._torch.inductor.fixes.rewrites import only_sound_rewrites
+from torch_lazy._torch.inductor.fixes.tiles import whole_tiles
+from torch_lazy._torch.inductor.fixes.writes import careful_writes
+from torch_lazy._torch.inductor.tuning import loops_for_whole_steps
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    source: str
+    """A Python module. Its `call` takes a list of the inputs, and its kernels are strings."""
+    constants: dict[str, torch.Tensor]
+    """Globals that the module expects to be given."""
+    guards: str
+    """What it assumes of the symbols, as a Python expression in `L["t0"]`, `L["t1"]` and so on."""
+
+
+class _Generated(BaseException):
+    """Leaves Inductor before it builds each kernel on its own, which costs a second apiece."""
+
+
+def has_cpp_compiler() -> bool:
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return False
+    return True
+
+
+def targets_avx() -> bool:
+    """AVX2, or any of the kinds of AVX-512."""
+    return str(pick_vec_isa()).startswith("avx")
+
+
+def generate(
+    module: torch.fx.GraphModule,
+    make_inputs: Callable[[Sequence[Any]], Sequence[torch.Tensor]],
+    examples: Sequence[int],
+    options: dict[str, Any],
+    adjust: Callable[[dict[Any, Any]], dict[Any, Any]] = dict,
+) -> Code:
+    """Inductor's code for a module that takes `make_inputs(symbols)` and then the symbols.
+
+    `adjust` makes the decompositions to use from Inductor's.
+    """
+    shapes = ShapeEnv(duck_shape=False)
+    mode = FakeTensorMode(shape_env=shapes, static_shapes=True)
+    symbols = [_symbol(shapes, f"size{i}", value) for i, value in enumerate(examples)]
+    with mode:
+        inputs = [*make_inputs(symbols), *symbols]
+
+    def stop(source: str) -> None:
+        raise _Generated(source, dict(V.graph.constants))
+
+    try:
+        with (
+            compile_lock,
+            mock.patch.object(GraphLowering, "save_output_code", stop),
+            # It would hand back a graph without ops as it is.
+            mock.patch.object(torch._dynamo.utils, "count_calls", lambda graph: 1),
+            only_sound_rewrites(),
+            careful_writes(),
+            eager_arithmetic(),
+            loops_for_whole_steps(),
+            eager_images(),
+            whole_tiles(),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+            tracing(TracingContext(mode)),
+        ):
+            options = options | {"fx_graph_cache": False}
+            table = adjust(select_decomp_table())
+            compile_fx(module, inputs, config_patches=options, decompositions=table)
+    except _Generated as generated:
+        guards = shapes.produce_guards_expression(symbols) if symbols else None
+        return Code(*generated.args, guards or "True")  # type: ignore[call-arg]
+    raise RuntimeError("Inductor generated no code")
+
+
+def _symbol(shapes: ShapeEnv, name: str, value: int) -> Any:
+    source = ConstantSource(name)
+    symbol = shapes.create_symbol(value, source, DimDynamic.DYNAMIC)
+    return shapes.create_symintnode(symbol, hint=value, source=source)
+
+
+def build_library(source: str) -> bytes:
+    """Compile C++ with Inductor's flags and headers, and give the shared library."""
+    # Eager's integers wrap, and C++ may take `x + 1 > x` for true. Unlike `extra_flags`, this also
+    # reaches the precompiled header.
+    dialect = [*cpp_builder._get_cpp_std_cflag(), "fwrapv"]
+    with compile_lock, mock.patch.object(cpp_builder, "_get_cpp_std_cflag", lambda: dialect):
+        # It insists on an entry point of this name.
+        entry = CppPythonBindingsCodeCache.load_pybinding([], f"{source}\nvoid kernel() {{}}\n")
+    return Path(entry.__self__.__file__).read_bytes()
+
+
+def load(source: str, constants: dict[str, torch.Tensor], in_pool: bool = False) -> Any:
+    """Import a generated module, which compiles its kernels, and give its `call`."""
+    with torch._inductor.config.patch({} if in_pool else {"compile_threads": 1}):
+        return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants).call
+
+
+def extern_kernel(name: str) -> Any:
+    """A library call that generated code names. Importing the lowerings registers them."""
+    importlib.import_module("torch._inductor.lowering")
+    return getattr(importlib.import_module("torch._inductor.select_algorithm").extern_kernels, name)

@@ -1,0 +1,1 @@
+"""Building Inductor's C++ into one library, and running it."""

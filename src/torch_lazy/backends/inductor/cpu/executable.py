@@ -1,0 +1,84 @@
+"""Running what Inductor generated, without importing Inductor."""
+
+import ctypes
+import marshal
+import math
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.inductor.runtime import DATA_POINTER_FUNCTION
+from torch_lazy.backends.inductor.cpu import externs, matmul
+from torch_lazy.backends.inductor.cpu.linking import load_library
+from torch_lazy.memory import allocator
+
+SUPPLIED = {
+    "extern_kernels": externs.Kernels(),
+    "empty_strided_cpu": allocator.empty,
+    "arena": allocator.arena,
+}
+
+_SETTLED = 4
+"""By this run the interpreter's memory is no longer needed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    """An executable as data."""
+
+    bytecode: bytes
+    library: bytes | None
+    kernels: dict[str, int]
+    """Each kernel's name in the bytecode, and its number in the library."""
+    constants: dict[str, torch.Tensor]
+    guards: str
+    donations: dict[int, int]
+    """Those of the graph's that it takes."""
+    product_library: bytes | None
+
+
+class InductorExecutable:
+    def __init__(self, built: Built) -> None:
+        self.built = built
+        self._runs = 0
+        self._donations = sorted(built.donations.items())
+        if built.product_library is not None:
+            matmul.load_own_kernel(built.product_library)
+        namespace = {**SUPPLIED, **built.constants, **_kernels(built)}
+        exec(marshal.loads(built.bytecode), namespace)
+        self._call: Any = namespace["call"]
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        self._runs += 1
+        if self._runs == _SETTLED:
+            allocator.trim_heap()
+        return with_donors(self._call(list(inputs)), inputs, self._donations)
+
+    def fits(self, sizes: Sequence[int]) -> bool:
+        return guards_hold(self.built.guards, sizes)
+
+
+def with_donors(
+    returned: Sequence[torch.Tensor], inputs: Sequence[Any], donations: list[tuple[int, int]]
+) -> list[torch.Tensor]:
+    """Generated code leaves out each output that it has written over an input."""
+    outputs = list(returned)
+    for output, donor in donations:
+        outputs.insert(output, inputs[donor])
+    return outputs
+
+
+def guards_hold(guards: str, sizes: Sequence[int]) -> bool:
+    symbols = {f"t{i}": size for i, size in enumerate(sizes)}
+    return bool(eval(guards, {"L": symbols, "math": math, "torch": torch}))
+
+
+def _kernels(built: Built) -> dict[str, types.BuiltinFunctionType]:
+    if built.library is None:
+        return {}
+    look_up = load_library(built.library, ctypes.PyDLL).kernel_number
+    look_up.argtypes, look_up.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.py_object
+    return {name: look_up(number, DATA_POINTER_FUNCTION) for name, number in built.kernels.items()}

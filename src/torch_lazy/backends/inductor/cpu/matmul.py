@@ -1,0 +1,189 @@
+"""Matrix products by the fastest of MKL, oneDNN and `gemm.cpp`, for the processor and shape.
+
+Each kind of product tries the routes in turn on its first real calls, so no work is wasted.
+"""
+
+import ctypes
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_lazy._torch import flags
+from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.inductor.runtime import has_onednn, is_sole_user, onednn_linear
+from torch_lazy.backends.inductor.cpu.linking import load_library
+from torch_lazy.graph import Graph
+from torch_lazy.graph.sizes import sizes_at
+
+TRIALS = 5
+TRIAL_SECONDS = 0.1
+"""A kind that has taken this long gets only two trials: a slow route costs it much."""
+MARGIN = 1.05
+"""How much faster than the first route another must be. Less than that is noise."""
+MIN_MULTIPLIES = 1 << 18
+"""Below this, choosing costs more than it could save."""
+
+_OPS = aten.mm.default, aten.addmm.default, aten.bmm.default
+_Route = Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor], None]
+
+
+def _by_aten(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    if bias is None:
+        torch.mm(a, b, out=out)
+    else:
+        torch.addmm(bias, a, b, out=out)
+
+
+def _by_onednn(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    if bias is not None and bias.dim() == 2:
+        torch.add(onednn_linear(a, b.t(), None), bias, out=out)
+        return
+    _deliver(onednn_linear(a, b.t(), bias), out)
+
+
+def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    if 1 not in a.stride() or out.stride(1) != 1:  # `_may_choose` has looked at `b`.
+        return _by_aten(bias, a, b, out)
+    sizes = torch.get_num_threads(), *a.shape, b.shape[1]
+    factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
+    start = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0) * (bias.dim() - 1))
+    _own_kernel.product(*sizes, *start, *factors, out.data_ptr(), out.stride(0))
+    return None
+
+
+def _batch_by_aten(_: None, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    torch.bmm(a, b, out=out)
+
+
+def _batch_by_own_kernel(_: None, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    if 1 not in a.stride()[1:] or 1 not in b.stride()[1:] or out.stride(2) != 1:
+        return _batch_by_aten(None, a, b, out)
+    sizes = torch.get_num_threads(), *a.shape, b.shape[2]
+    factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
+    _own_kernel.products(*sizes, *factors, out.data_ptr(), *out.stride()[:2])
+    return None
+
+
+_own_kernel: Any = None
+
+
+def has_large_ones(graph: Graph) -> bool:
+    factors = (x.args[-2:] for x in graph.nodes if x.op in _OPS)
+    sizes = (sizes_at((*a.shape, b.shape[-1]), graph.symbols) for a, b in factors)
+    return any(math.prod(each) >= MIN_MULTIPLIES for each in sizes)
+
+
+def build_own_kernel() -> bytes | None:
+    from torch_lazy._torch.inductor import codegen
+
+    if not codegen.targets_avx():
+        return None
+    return codegen.build_library(Path(__file__).with_name("gemm.cpp").read_text())
+
+
+def load_own_kernel(library: bytes) -> None:
+    global _own_kernel
+    if _own_kernel is None:
+        kernel = load_library(library, ctypes.CDLL)
+        for function, count in ((kernel.product, 14), (kernel.products, 16)):
+            function.argtypes, function.restype = [ctypes.c_int64] * count, None
+        _own_kernel = kernel
+
+
+def _routes(a: torch.Tensor, b: torch.Tensor) -> list[_Route]:
+    # oneDNN would copy any other factors.
+    is_dense = a.is_contiguous() and (b.is_contiguous() or b.stride() == (1, b.shape[0]))
+    usable = {_by_own_kernel: _own_kernel, _by_onednn: is_dense and has_onednn(), _by_aten: True}
+    return [route for route, is_usable in usable.items() if is_usable]
+
+
+def _deliver(result: torch.Tensor, out: torch.Tensor) -> None:
+    """oneDNN allocates its own result, which `out` can take over if it has no aliases."""
+    if out.is_contiguous() and is_sole_user(out):
+        out.set_(result.untyped_storage(), 0, out.shape, out.stride())
+    else:
+        out.copy_(result)
+
+
+class _Trial:
+    def __init__(self, key: Any, routes: list[_Route]) -> None:
+        self._key = key
+        self._routes = routes
+        self._rates: list[float] = []
+        self._seconds = 0.0
+
+    def __call__(self, bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+        count = len(self._routes)
+        start = time.perf_counter()
+        self._routes[len(self._rates) % count](bias, a, b, out)
+        seconds = time.perf_counter() - start
+        self._seconds += seconds
+        self._rates.append(seconds / (a.numel() * b.shape[-1]))
+        if len(self._rates) >= count * (TRIALS if self._seconds < TRIAL_SECONDS else 2):
+            medians = [statistics.median_low(self._rates[i::count]) for i in range(count)]
+            medians[0] /= MARGIN
+            _chosen[self._key] = self._routes[medians.index(min(medians))]
+
+
+_chosen: dict[Any, _Route] = {}
+
+
+def _product(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    (rows, inner), columns = a.shape, b.shape[1]
+    if rows * inner * columns < MIN_MULTIPLIES or not _may_choose(bias, a, b):
+        return _by_aten(bias, a, b, out)
+    # Sizes go by their order of magnitude, so that a new sequence length needs no new trial.
+    sizes = rows.bit_length(), inner.bit_length(), columns.bit_length()
+    key = sizes, a.is_contiguous(), b.is_contiguous(), b.stride() == (1, inner), has_onednn()
+    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, _routes(a, b)))
+    return route(bias, a, b, out)
+
+
+def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
+    """The routes round differently, and a choice by the clock is not repeatable.
+
+    Only ATen's obeys a request for less precision.
+    """
+    return (
+        a.dtype is torch.float32
+        and (
+            bias is None
+            or (bias.shape in (b.shape[1:], (len(a), b.shape[1])) and bias.stride(-1) == 1)
+        )
+        and 1 in b.stride()
+        and not torch.are_deterministic_algorithms_enabled()
+        and flags.current.is_full_precision
+    )
+
+
+def mm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
+    _product(None, a, b, out)
+
+
+def bmm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
+    if a.numel() * b.shape[2] < MIN_MULTIPLIES or not (_own_kernel and _may_choose(None, a, b)):
+        return _batch_by_aten(None, a, b, out)
+    key = *map(int.bit_length, (*a.shape, b.shape[2])), a.stride(2) == 1, b.stride(2) == 1
+    routes: list[_Route] = [_batch_by_own_kernel, _batch_by_aten]
+    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, routes))
+    return route(None, a, b, out)
+
+
+def addmm(
+    bias: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    out: torch.Tensor,
+    alpha: Any = 1,
+    beta: Any = 1,
+) -> None:
+    if alpha == beta == 1:
+        _product(bias, a, b, out)
+    else:
+        torch.addmm(bias, a, b, alpha=alpha, beta=beta, out=out)

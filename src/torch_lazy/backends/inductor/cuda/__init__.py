@@ -1,0 +1,1 @@
+"""Running Inductor's Triton kernels."""

@@ -1,0 +1,106 @@
+"""CUDA graphs: one launch in place of one for each kernel.
+
+A CUDA graph has its addresses built in. Inputs that stay where they are, as weights and an
+optimizer's state do, are used in place. The others are copied in, and new outputs are copied out.
+"""
+
+import itertools
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.inductor.runtime import copy_each
+
+WARM_UP_RUNS = 2
+"""They tune the kernels and start the libraries, and show which inputs move."""
+MAX_CAPTURES = 4
+BYTES_PER_LAUNCH = 4 << 20
+"""What a GPU copies, at the least, in the time that Python takes to launch a kernel."""
+
+_live: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""These share one pool of memory, since they run one at a time and keep no result in it."""
+
+
+class Replayed:
+    """A function of CUDA tensors of fixed layouts, which may write the inputs at `written`.
+
+    It is captured unless the copies would cost more than its `launches` do.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[list[Any]], Sequence[torch.Tensor]],
+        written: Collection[int],
+        launches: int,
+    ) -> None:
+        self._run = run
+        self._affordable_bytes = launches * BYTES_PER_LAUNCH
+        self._output_bytes = 0
+        self._written = written
+        self._runs = 0
+        self._captures_left = MAX_CAPTURES
+        self._addresses: list[int] = []
+        self._moving: set[int] = set()
+        self._graph: Any = None
+        self._copies: dict[int, torch.Tensor] = {}
+        self._outputs: Sequence[torch.Tensor] = ()
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self._captures_left or self._graph is not None:
+            self._follow(list(map(torch.Tensor.data_ptr, inputs)))
+        self._runs += 1
+        if self._graph is None and self._runs > WARM_UP_RUNS and self._captures_left:
+            self._capture(inputs)
+        if self._graph is None:
+            outputs = self._run(list(inputs))
+            self._output_bytes = self._output_bytes or sum(each.nbytes for each in outputs)
+            return outputs
+        copy_each(list(self._copies.values()), [inputs[i] for i in self._copies])
+        self._graph.replay()
+        outputs = list(map(_empty_like, self._outputs))
+        back = self._moving.intersection(self._written)
+        copy_each(
+            [*outputs, *(inputs[i] for i in back)],
+            [*self._outputs, *(self._copies[i] for i in back)],
+        )
+        return outputs
+
+    def _follow(self, addresses: list[int]) -> None:
+        """Drop the CUDA graph if an input that it uses in place has moved."""
+        differ = map(operator.ne, addresses, self._addresses)
+        if moved := set(itertools.compress(itertools.count(), differ)) - self._moving:
+            self._moving |= moved
+            self._graph, self._copies, self._outputs = None, {}, ()
+        self._addresses = addresses
+
+    def _capture(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Capturing runs nothing, so one that fails leaves the inputs as they were."""
+        copied = sum(inputs[i].nbytes * (1 + (i in self._written)) for i in self._moving)
+        if copied + self._output_bytes > self._affordable_bytes:
+            self._captures_left = 0
+            return
+        self._captures_left -= 1
+        graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each in _live), None)
+        try:
+            copies = {i: _empty_like(inputs[i]) for i in self._moving}
+            with (
+                # `graph` leaves its own stream current if the capture fails.
+                torch.cuda.stream(torch.cuda.current_stream()),
+                # A loader's thread may pin memory meanwhile.
+                torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"),
+            ):
+                outputs = self._run([copies.get(i, each) for i, each in enumerate(inputs)])
+        except RuntimeError as error:
+            self._captures_left = 0
+            warnings.warn(f"torch_lazy runs a graph without CUDA graphs: {error}", stacklevel=1)
+            return
+        self._graph, self._copies, self._outputs = graph, copies, outputs
+        _live.add(graph)
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())

@@ -1,0 +1,1 @@
+"""What is changed in a graph, and in the decompositions, before Inductor sees it."""

@@ -1,0 +1,63 @@
+"""Definitions of ops that are nearer eager's than Inductor's own, or make better CPU code."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.dispatch import Op, aten
+from torch_lazy.backends.inductor.passes.arithmetic import exact
+
+_MEAN = 1
+_EXACT_IN_FLOAT32 = 1 << 24
+
+_Definition = Callable[..., Any]
+
+
+def improved(table: dict[Op, _Definition]) -> dict[Op, _Definition]:
+    wrappers: dict[Op, _Definition] = {
+        aten.addmm.default: _addmm,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _only_at_labels,
+    }
+    table = exact(table) | {op: functools.partial(x, table[op]) for op, x in wrappers.items()}
+    table[aten.adaptive_max_pool2d.default] = _adaptive_max_pool
+    # Eager's kernels run these.
+    for op in (aten.adaptive_max_pool3d.default, aten.grid_sampler_2d.default):
+        table.pop(op, None)
+    return table
+
+
+def _addmm(stock: _Definition, *operands: Any, **factors: Any) -> Any:
+    """A term whose factor is 0 is ignored, NaNs and all. It would multiply them."""
+    return NotImplemented if 0 in factors.values() else stock(*operands, **factors)
+
+
+def _nll_loss_backward(stock: _Definition, grad: Any, x: Any, target: Any, *options: Any) -> Any:
+    """It finds the label's column by comparing floats: vectors of int64 are far slower."""
+    weight, reduction, ignored, total = options
+    is_usual = x.dim() == 2 and x.dtype is torch.float32 and weight is None
+    if not is_usual or x.shape[1] > _EXACT_IN_FLOAT32:
+        return _only_at_labels(stock, grad, x, target, *options)
+    slope = torch.where(target != ignored, -(grad / total if reduction == _MEAN else grad), 0)
+    columns = torch.arange(x.shape[1], dtype=x.dtype, device=x.device)
+    return torch.where(columns == target.to(x.dtype)[:, None], slope[:, None], 0)
+
+
+def _only_at_labels(stock: _Definition, grad: Any, x: Any, target: Any, *options: Any) -> Any:
+    """It multiplies the other classes by 0, so a slope that is not finite would reach them all."""
+    dim = min(1, x.dim() - 1)
+    real = torch.float32 if x.shape[dim] <= _EXACT_IN_FLOAT32 else torch.int64
+    classes = torch.arange(x.shape[dim], dtype=real, device=x.device)
+    labels = (target.unsqueeze(1) if dim else target).to(real)
+    is_label = classes.view(-1, *[1] * (x.dim() - dim - 1)) == labels
+    return torch.where(is_label, stock(grad, x, target, *options), 0)
+
+
+def _adaptive_max_pool(x: Any, windows: Any) -> Any:
+    """It would use `argmax` for a single window, which chooses another NaN."""
+    axes = list(zip(x.shape[-2:], windows, strict=True))
+    if any(count == 0 or size % count != 0 for size, count in axes):
+        return NotImplemented
+    return aten.max_pool2d_with_indices.default(x, [size // count for size, count in axes])

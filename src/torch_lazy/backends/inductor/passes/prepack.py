@@ -1,0 +1,141 @@
+"""Products and convolutions that prepare their weight once, while it stays unchanged.
+
+Otherwise each run casts a weight for autocast, and lays a filter out twice: channels-last for
+Inductor, and then in blocks for oneDNN.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.inductor.runtime import has_onednn, onednn_convolution, onednn_filter
+from torch_lazy.graph import Graph, Node, Value
+from torch_lazy.graph.builder import Builder
+from torch_lazy.graph.sizes import sizes_at
+from torch_lazy.memory import weight_cache
+
+MIN_ELEMENTS = 1 << 14
+
+_NARROW = (torch.bfloat16, torch.float16)
+_CHANNELS_LAST = torch.channels_last
+_WEIGHT_AT = {aten.convolution.default: 1, aten.mm.default: 1, aten.addmm.default: 2}
+
+
+def _multiply(x: Any, weight: Any, bias: Any, transposed: bool) -> torch.Tensor:
+    cast = weight_cache.form_of(weight, x.dtype, lambda: weight.to(x.dtype))
+    cast = weight.to(x.dtype) if cast is None else cast
+    cast = cast.t() if transposed else cast
+    return (torch.mm(x, cast) if bias is None else torch.addmm(bias, x, cast)).contiguous()
+
+
+def _convolve(x: Any, weight: Any, bias: Any, *options: Any) -> torch.Tensor:
+    def laid_out() -> torch.Tensor:
+        return weight.to(x.dtype).contiguous(memory_format=_CHANNELS_LAST)
+
+    def packed() -> torch.Tensor:
+        return onednn_filter(laid_out(), x.shape, *options)
+
+    # A packed filter rounds differently from the first call, which determinism forbids.
+    packs = x.dtype is torch.float32 and not torch.are_deterministic_algorithms_enabled()
+    packs = packs and has_onednn()
+    form = weight_cache.form_of(
+        weight, (x.dtype, packs, repr(options)), packed if packs else laid_out
+    )
+    if packs and form is not None:
+        result = onednn_convolution(x, form, bias, *options)
+    else:
+        *steps, groups = options
+        form = laid_out() if form is None else form
+        result = aten.convolution.default(x, form, bias, *steps, False, (0, 0), groups)
+    return result.contiguous(memory_format=_CHANNELS_LAST)
+
+
+_library = torch.library.Library("torch_lazy", "FRAGMENT")
+_library.define("multiply(Tensor x, Tensor weight, Tensor? bias, bool transposed) -> Tensor")
+_library.define(
+    "convolve(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,"
+    " int groups) -> Tensor"
+)
+for _name, _kernel in (("multiply", _multiply), ("convolve", _convolve)):
+    # Inductor's fake tensors take the same code, which keeps nothing for them.
+    _library.impl(_name, _kernel, "CPU")
+    torch.library.register_fake(f"torch_lazy::{_name}", _kernel, lib=_library)
+_ops: Any = torch.ops.torch_lazy
+
+
+class _Weight(NamedTuple):
+    """A value that is an input, but for a cast and a transpose."""
+
+    source: Value
+    is_transposed: bool
+
+
+def with_weights_prepared(graph: Graph) -> Graph:
+    """A weight is left alone if another op needs its cast or its channels-last copy anyway."""
+    written = {graph.inputs[donor] for donor in graph.donations.values()}
+    weights = {x: _Weight(x, False) for x in graph.inputs if x not in written}
+    users: dict[Node, _Weight] = {}
+    others = set(graph.outputs)
+    """Values that will be computed in every run all the same."""
+    for node in graph.nodes:
+        if step := _step(node, weights):
+            weights[node.results] = step  # type: ignore[index]
+            continue
+        operands = list(node.operands)
+        if weight := _weight_of(node, weights, graph.symbols):
+            users[node] = weight
+            del operands[_WEIGHT_AT[node.op]]
+        others.update(x for x in operands if x not in weights or _counts(node, x, weights[x]))
+    spoilt = {weights[x].source for x in others if x in weights}
+    b = Builder.rewriting(graph)
+    for node in graph.nodes:
+        weight = users.get(node)
+        b.keep(node if weight is None or weight.source in spoilt else _prepared(b, node, weight))
+    return b.rewritten(graph)
+
+
+def _counts(node: Node, operand: Value, weight: _Weight) -> bool:
+    """Whether this other use needs the cast, or the channels-last copy."""
+    return operand.dtype is not weight.source.dtype or node.op is aten.convolution_backward.default
+
+
+def _step(node: Node, weights: dict[Value, _Weight]) -> _Weight | None:
+    if node.op not in (aten._to_copy.default, aten.permute.default):
+        return None
+    result: Any = node.results
+    weight = weights.get(node.args[0])
+    if node.op is aten._to_copy.default:
+        return weight if node.args[0].dtype is torch.float32 and result.dtype in _NARROW else None
+    if weight is None or tuple(node.args[1]) != (1, 0):
+        return None
+    return _Weight(weight.source, not weight.is_transposed)
+
+
+def _weight_of(node: Node, weights: dict[Value, _Weight], symbols: Any) -> _Weight | None:
+    """The node's weight, if preparing that is a fair part of its work."""
+    if node.op not in _WEIGHT_AT or node.kwargs:
+        return None
+    x, operand = node.args[_WEIGHT_AT[node.op] - 1 :][:2]
+    values: tuple[Any, ...] = x, operand, node.results
+    sizes = [math.prod(sizes_at(each.shape, symbols)) for each in values]
+    if operand not in weights or sizes[1] < MIN_ELEMENTS or 0 in sizes:
+        return None
+    if node.op is not aten.convolution.default:
+        is_worth_it = operand.dtype is not weights[operand].source.dtype
+    else:
+        is_plain = len(x.shape) == 4 and not node.args[6] and x.dtype in (torch.float32, *_NARROW)
+        is_spelled_out = all(len(each) == 2 for each in node.args[3:6])
+        is_worth_it = is_plain and is_spelled_out and 2 * sizes[1] >= max(sizes[0], sizes[2])
+    return weights[operand] if is_worth_it else None
+
+
+def _prepared(b: Builder, node: Node, weight: _Weight) -> Node:
+    if node.op is aten.convolution.default:
+        x, _, *rest = node.args
+        x = b.add(aten.clone.default, (x,), {"memory_format": _CHANNELS_LAST}, x)
+        return Node(_ops.convolve.default, (x, weight.source, *rest[:4], rest[6]), {}, node.results)
+    bias, x, _ = (None, *node.args)[-3:]
+    args = x, weight.source, bias, weight.is_transposed
+    return Node(_ops.multiply.default, args, {}, node.results)

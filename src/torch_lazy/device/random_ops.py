@@ -1,0 +1,85 @@
+"""Random numbers, drawn at the call by the hardware's own kernel and generator.
+
+They enter the graph as data, so a seed gives eager's numbers on every backend, wherever the graph
+is cut. Draws that depend on tensor values, such as `multinomial`, cut and run at once.
+`fused_draws` is the other way.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from torch_lazy._torch.dispatch import Kernel, Op, aten
+from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.config import config
+from torch_lazy.device.fused_random_ops import fused
+from torch_lazy.device.kernels import kernel_in
+from torch_lazy.memory import hardware
+from torch_lazy.trace.capture import hoisted
+from torch_lazy.trace.storage.buffer import adopt
+from torch_lazy.trace.storage.layout import Layout
+from torch_lazy.trace.tape import tapes
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def _drawn(op: Op, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The values that the op would fill a tensor like `target` with."""
+    if config.rng == "fused" and (values := fused(op, target, *args, **kwargs)) is not None:
+        return values
+    # The stream that a kernel draws depends on the strides that it writes.
+    layout, device = Layout.of(target), target.device
+    return _uploaded(lambda: op(layout.empty(), *args, **kwargs), device)
+
+
+def _uploaded(draw: Callable[[], torch.Tensor], device: torch.device) -> torch.Tensor:
+    def upload() -> torch.Tensor:
+        drawn = draw()
+        tapes[device.index].note_upload(drawn.nbytes)
+        return adopt(drawn, device)
+
+    return hoisted(upload)
+
+
+def _fill_with_draw(op: Op) -> Kernel:
+    def kernel(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with bare_kernels(), no_overrides():
+            return target.copy_(_drawn(op, target, *args, **kwargs))
+
+    return kernel
+
+
+KERNELS.update({
+    op.name(): _fill_with_draw(op)
+    for op in (
+        aten.bernoulli_.float, aten.cauchy_.default, aten.exponential_.default,
+        aten.geometric_.default, aten.log_normal_.default, aten.normal_.default,
+        aten.random_.default, getattr(aten.random_, "from"), aten.random_.to, aten.uniform_.default,
+    )
+})  # fmt: skip
+
+
+@kernel_in(KERNELS, aten.randperm.generator_out)
+def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -> torch.Tensor:
+    with bare_kernels(), no_overrides():
+        draw = partial(
+            torch.randperm, n, generator=generator, dtype=out.dtype, device=hardware.device
+        )
+        return out.resize_(n).copy_(_uploaded(draw, out.device))
+
+
+@kernel_in(KERNELS, aten.native_dropout.default)
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The hardware's dropout, with the mask kept as booleans: a quarter of the memory."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    with bare_kernels(), no_overrides():
+        # A GPU's own kernel draws otherwise than `bernoulli_`.
+        if hardware.on_gpu and p < 1 and config.rng == "eager":
+            like = Layout.of(x)
+            mask = _uploaded(lambda: torch.native_dropout(like.empty(), p, True)[1], x.device)
+            return x * mask * (1 / (1 - p)), mask
+        mask = _drawn(aten.bernoulli_.float, torch.empty_like(x, dtype=torch.bool), 1 - p)
+        return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

@@ -1,0 +1,1 @@
+"""Rewrites of a graph that suit any backend, and the pipeline that runs a list of them."""

@@ -1,0 +1,151 @@
+"""A program as a form and integers. Programs that differ only in sizes have the same form.
+
+Sizes of 0 and 1 belong to the form, since broadcasting and layouts treat them specially.
+"""
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from operator import ne as is_not_equal
+from typing import Any
+
+from torch_lazy._torch.dispatch import size_arguments
+from torch_lazy.trace.block import Body
+from torch_lazy.trace.ops.operator import Operator
+from torch_lazy.trace.ops.signature import Signature
+from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.storage.layout import Layout
+
+_SIZE = "#"
+_AT_MOST_TWO = functools.partial(min, 2)
+
+
+def split(program: Program) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
+    """The form, whose repr is the same in every process; each input's and each op's integers."""
+    instructions = program.instructions
+    parts = [_of_layout(program.layouts[slot]) for slot in program.inputs]
+    parts += [_of_signature(each.signature) for each in instructions]
+    forms, integers = zip(*parts, strict=True) if parts else ((), ())
+    wiring = tuple(itertools.chain.from_iterable([each.slots for each in instructions]))
+    return (forms, tuple(program.inputs), wiring), list(integers)
+
+
+def resized_like(program: Program, old: Sequence[Any], new: Sequence[Any]) -> Program | None:
+    """The program of the code `new`, if that differs only in sizes from this one's, `old`.
+
+    It shares the instructions that are the same: a growing cache makes a new program every step.
+    """
+    changed = dict(itertools.compress(zip(old, new, strict=True), map(is_not_equal, old, new)))
+    bodies = itertools.compress(old, map(isinstance, old, itertools.repeat(Body)))
+    if any(signature in changed for body in bodies for signature, _ in body.steps):
+        return None  # It has changed outside a body, but not in it.
+    for before, after in changed.items():
+        if before.__class__ is not after.__class__ or before.__class__ not in _PARTS:
+            return None
+        if _PARTS[before.__class__](before)[0] != _PARTS[before.__class__](after)[0]:
+            return None
+    if list(map(changed.get, old, old)) != new:  # Two sizes were equal, and no longer are.
+        return None
+    result = copy.copy(program)
+    result.layouts = layouts = list(program.layouts)
+    result.instructions = list(program.instructions)
+    for slot in program.inputs:
+        layouts[slot] = changed.get(layouts[slot], layouts[slot])
+    for i, each in enumerate(program.instructions):
+        if signature := changed.get(each.signature):
+            rest = each.slots, each.first_number, each.results, each.last_uses
+            result.instructions[i] = Instruction(signature, *rest)
+            layouts[each.results.start : each.results.stop] = signature.results
+    vars(result).pop("nbytes", None)
+    return result
+
+
+def with_integers(program: Program, integers: Sequence[Sequence[Any]]) -> Program:
+    """The program of the same form that has these integers, which may be symbolic."""
+    result = copy.copy(program)
+    result.layouts, result.instructions = list(program.layouts), []
+    for slot, own in zip(program.inputs, integers, strict=False):
+        result.layouts[slot] = _resized(program.layouts[slot], iter(own))
+    for each, own in zip(program.instructions, integers[len(program.inputs) :], strict=True):
+        signature = _resized_signature(each.signature, iter(own))
+        for slot, layout in zip(each.results, signature.results, strict=True):
+            result.layouts[slot] = layout
+        result.instructions.append(dataclasses.replace(each, signature=signature))
+    return result
+
+
+def _of_layout(layout: Layout) -> tuple[Any, tuple[int, ...]]:
+    if layout.parts is None:
+        form = layout.dtype, tuple(map(_AT_MOST_TWO, layout.shape)), layout.conj, layout.neg
+        layout.parts = _text(form), layout.shape + layout.stride
+    return layout.parts
+
+
+_text = functools.lru_cache(maxsize=4096)(repr)
+
+
+def _of_signature(signature: Signature) -> tuple[Any, tuple[int, ...]]:
+    if signature.parts is not None:
+        return signature.parts
+    integers: list[int] = []
+
+    def form_of(item: Any) -> Any:
+        if item.__class__ is Layout:
+            form, own = _of_layout(item)
+            integers.extend(own)
+            return form
+        return [form_of(each) for each in item] if isinstance(item, (tuple, list)) else item
+
+    def masked(item: Any) -> Any:
+        if item.__class__ is int:
+            integers.append(item)
+            return _SIZE
+        return [masked(each) for each in item] if isinstance(item, (tuple, list)) else item
+
+    operator, arguments = signature.operator, list(signature.arguments)
+    layouts = form_of(signature.operands), form_of(signature.returns)
+    for position in _size_positions(operator):
+        arguments[position] = masked(arguments[position])
+    form = operator.op.name(), signature.default_dtype, signature.flags.digest, layouts, arguments
+    signature.parts = repr(form), tuple(integers)
+    return signature.parts
+
+
+_PARTS: dict[type, Callable[[Any], Any]] = {Layout: _of_layout, Signature: _of_signature}
+
+
+@functools.cache
+def _size_positions(operator: Operator) -> list[int]:
+    names = {"start", "end"} if operator.family == "arange" else size_arguments(operator.op)
+    return [i for i, each in enumerate(operator.parameters) if each.name in names]
+
+
+def _resized(layout: Layout, integers: Iterator[Any]) -> Layout:
+    shape, stride = (tuple(itertools.islice(integers, len(layout.shape))) for _ in range(2))
+    return Layout(layout.dtype, shape, stride, layout.conj, layout.neg)
+
+
+def _resized_signature(signature: Signature, integers: Iterator[Any]) -> Signature:
+    made: list[Layout] = []
+
+    def layouts_in(item: Any) -> Any:
+        if item.__class__ is Layout:
+            made.append(_resized(item, integers))
+            return made[-1]
+        return type(item)(map(layouts_in, item)) if isinstance(item, (tuple, list)) else item
+
+    def sizes_in(item: Any) -> Any:
+        if item.__class__ is int:
+            return next(integers)
+        return [sizes_in(each) for each in item] if isinstance(item, (tuple, list)) else item
+
+    result = copy.copy(signature)
+    result.operands, result.arguments = layouts_in(signature.operands), list(signature.arguments)
+    made.clear()
+    result.returns = layouts_in(signature.returns)
+    result.results, result.result, result.parts = tuple(made), None, None
+    for position in _size_positions(signature.operator):
+        result.arguments[position] = sizes_in(result.arguments[position])
+    return result

@@ -1,0 +1,181 @@
+"""Graphs seen so far, by key, and the families of those that differ only in sizes."""
+
+import functools
+import itertools
+import weakref
+from typing import Any
+
+from torch_lazy import metrics
+from torch_lazy.lowering import templates
+from torch_lazy.lowering.plan import Example
+from torch_lazy.runtime import events
+from torch_lazy.runtime.cache.compile_state import Standing
+from torch_lazy.runtime.cache.profile import Usage
+from torch_lazy.runtime.execute.runner import Compiled
+from torch_lazy.runtime.execute.speed_check import Race
+from torch_lazy.trace import recorder, source_lines
+from torch_lazy.trace.program import Program
+from torch_lazy.trace.storage import pool
+from torch_lazy.trace.tape import Tape
+
+MAX_GRAPHS = 512
+MAX_OPS = 500_000
+MAX_EXAMPLES = 12
+
+_BYTES_PER_OP = 50_000
+"""What a kernel moves in the time that it takes to call one."""
+
+_new_keys = metrics.counter("UncachedCompile")
+_known_keys = metrics.counter("CachedCompile")
+
+
+class Family:
+    """Graphs of one form. Their slots and the positions of their numbers are the same."""
+
+    def __init__(self, program: Program, form: Any, executor_key: str) -> None:
+        self.form = form
+        self.executor_key = executor_key
+        self.usage = Usage(program)
+        self.standing = Standing()
+        self.standings: dict[Any, Standing] = {}
+        self.examples: list[Example] = []
+        """The first members, and the latest that nothing compiled would run."""
+
+    def observe(self, entry: "Entry") -> None:
+        self.usage.absorb(entry.usage)
+        if all(each.integers != entry.integers for each in self.examples):
+            self.examples.append(Example(entry.integers, entry.usage.numbers or []))
+            if len(self.examples) > MAX_EXAMPLES:
+                del self.examples[MAX_EXAMPLES // 2]
+
+
+_families: weakref.WeakValueDictionary[Any, Family] = weakref.WeakValueDictionary()
+
+
+class Entry:
+    """One key, and what has been learnt from its tapes."""
+
+    def __init__(
+        self, program: Program, tape: Tape, executor_key: str, cut_site: str, number: int
+    ) -> None:
+        self.program = program
+        self.number = number
+        self.ordinal = tape.device.index
+        self.cut_site = cut_site
+        self.lines = source_lines.lines_along(
+            tape.root, (x.signature for x in program.instructions)
+        )
+        """The user's line for each instruction."""
+        self.misfit: tuple[str, str] | None = None
+        """Why the compiled form did not fit the present tape, and the line to blame."""
+        self.race: Race | None = None
+        """The one that the present run takes part in."""
+        self.trial: Any = None
+        """The present run's comparison with the interpreter, and the compiled form in it."""
+        self.is_candidate = False
+        """Whether a compile could have saved the latest run from the interpreter."""
+        self.seconds = 0.0
+        """What it has cost to be new: its interpreted runs and its first compile."""
+        self.sightings = 0
+        self.code: list[Any] = []
+        """The latest tape's."""
+        self._length = len(tape.code)
+        self.last_used = 0
+        self.usage = Usage(program)
+        self.standing = Standing()
+        self.standings: dict[Any, Standing] = {}
+        form, self.integers = templates.split(program)
+        key = form, self.ordinal, executor_key
+        self.family = _families.get(key) or Family(program, form, executor_key)
+        _families[key] = self.family
+        self._shared: list[Compiled] = []
+        self._sized: list[Compiled] = []
+
+    def compiled_forms(self) -> list[Compiled]:
+        """Its own, and those of its family's that take its sizes."""
+        shared = self.family.standing.compiled
+        if shared is not self._shared:
+            sized = (each.sized_for(self.program, self.integers) for each in reversed(shared))
+            self._shared, self._sized = shared, [*filter(None, sized)]
+        return self.standing.compiled + self._sized
+
+    @functools.cached_property
+    def work(self) -> int:
+        """A rough measure of its size, to compare the times of a family's members by."""
+        return self.program.nbytes + _BYTES_PER_OP * len(self.program.instructions) + 1
+
+    @functools.cached_property
+    def op_names_hash(self) -> int:
+        """Equal for graphs of the same ops, whatever their operands."""
+        return hash(tuple(each.signature.operator for each in self.program.instructions))
+
+    def describes(self, tape: Tape) -> bool:
+        """False once the tape that this was looked up for has grown or been run."""
+        return tape.code is self.code and len(tape.code) == self._length
+
+
+def key_of(tape: Tape, executor_key: str) -> tuple[Any, ...]:
+    """Every op, attribute, layout and wire, and which inputs alias: all that `code` holds."""
+    return executor_key, tuple(tape.code)
+
+
+class GraphCache:
+    """Bounded in graphs and in ops; the graph that has gone unused longest is dropped first."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[Any, ...], Entry] = {}
+        self._latest_of_length: weakref.WeakValueDictionary[int, Entry]
+        self._latest_of_length = weakref.WeakValueDictionary()
+        self._ops = 0
+        self._dropped = 0
+        self._clock = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def entries(self) -> list[Entry]:
+        """In the order in which they were met."""
+        return list(self._entries.values())
+
+    def entry_for(self, tape: Tape, executor_key: str, site: str) -> Entry:
+        key = key_of(tape, executor_key)
+        entry = self._entries.get(key)
+        if entry is None:
+            _new_keys.value += 1
+            entry = Entry(self._decoded(tape.code), tape, executor_key, site, events.number_graph())
+            self._latest_of_length[len(tape.code)] = entry
+            events.logger.info("graph %d is new, cut at %s", entry.number, site)
+            self._make_room(len(entry.program.instructions))
+            self._entries[key] = entry
+        else:
+            _known_keys.value += 1
+        entry.sightings += 1
+        entry.code = tape.code
+        entry.last_used = next(self._clock)
+        return entry
+
+    def _decoded(self, code: list[Any]) -> Program:
+        like = self._latest_of_length.get(len(code))
+        if like is not None and len(like.code) == len(code):
+            return templates.resized_like(like.program, like.code, code) or Program(code)
+        return Program(code)
+
+    def _make_room(self, ops: int) -> None:
+        entries = self._entries
+        self._ops += ops
+        while entries and (len(entries) >= MAX_GRAPHS or self._ops > MAX_OPS):
+            key, oldest = min(entries.items(), key=lambda item: item[1].last_used)
+            self._ops -= len(oldest.program.instructions)
+            del entries[key]
+            self._dropped += 1
+        # What made the dropped graphs quick to record would otherwise outlast them.
+        if 2 * self._dropped > len(entries):
+            self._dropped = 0
+            recorder.release_signatures()
+            pool.forget()
+            source_lines.forget()
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._ops = 0
+        _families.clear()

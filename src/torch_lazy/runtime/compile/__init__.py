@@ -1,0 +1,1 @@
+"""When a graph is compiled, and where: the policy, the queue and its jobs."""

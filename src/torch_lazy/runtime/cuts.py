@@ -1,0 +1,241 @@
+"""A cut: look the tape's graph up, then interpret it or run it compiled."""
+
+import atexit
+import collections
+import itertools
+import threading
+import time
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable
+
+from torch_lazy import metrics
+from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.backends.base import Backend, BackendUnavailable
+from torch_lazy.backends.registry import current_backend
+from torch_lazy.config import config
+from torch_lazy.interrupts import HeldInterrupt
+from torch_lazy.memory import allocator
+from torch_lazy.runtime import events
+from torch_lazy.runtime.cache.graphs import Entry, GraphCache
+from torch_lazy.runtime.check import first_run
+from torch_lazy.runtime.compile import jobs, policy, threads
+from torch_lazy.runtime.execute import futures
+from torch_lazy.runtime.execute.backend_data import evict
+from torch_lazy.runtime.execute.cleanup import drop_poisoned_state
+from torch_lazy.runtime.execute.interpreter import interpret
+from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
+from torch_lazy.runtime.execute.runner import Compiled, InputsLost
+from torch_lazy.runtime.hooks import Hooks
+from torch_lazy.trace.ops.operator import operator_for
+from torch_lazy.trace.source_lines import user_line
+from torch_lazy.trace.storage.buffer import Failure
+from torch_lazy.trace.tape import Tape, lock, tapes
+
+OUT_OF_MEMORY = "its executable ran out of memory, so that run was interpreted"
+
+cache = GraphCache()
+
+observers: list[Callable[[Entry, Tape], Callable[[bool], None] | None]] = []
+"""Each sees a tape before it runs. What it returns is then told whether that run was compiled."""
+
+depth = 0
+"""How many tapes are being compiled or run, by the thread that holds their lock."""
+
+_interpreted_runs = metrics.counter("ExecuteInterpreted")
+_compiled_runs = metrics.counter("ExecuteCompiled")
+_seed = 0
+_seeded: weakref.WeakSet[Backend] | None = None
+"""The backends that have the user's latest seed, or None if there has been no seed."""
+
+
+def offer_seed(seed: int) -> None:
+    global _seed, _seeded
+    _seed, _seeded = seed, weakref.WeakSet()
+
+
+def cut(tape: Tape, executor: Hooks, cause: str, site: str | None = None) -> None:
+    """Run everything pending on a tape."""
+    global depth
+    with lock:
+        # It repeats if a signal's handler returns, or one or a finalizer records meanwhile.
+        while tape.code:
+            if tape.arrivals:
+                futures.land_inputs(tape)
+            site = site or user_line()
+            start = time.perf_counter()
+            events.current.seconds["recording"] += start - (tape.started or start)
+            tape.started = 0.0
+            backend = current_backend()
+            executor_key = executor.graph_key(tape.device)
+            with HeldInterrupt():
+                tape.release_shells()
+                entry = cache.entry_for(tape, executor_key, site)
+            afterwards = [observer(entry, tape) for observer in observers]
+            depth += 1
+            try:
+                compiled = _run_somehow(entry, tape, backend, executor)
+            finally:
+                depth -= 1
+            _report(entry, cause, site, time.perf_counter() - start, compiled)
+            for finish in filter(None, afterwards):
+                finish(compiled is not None)
+            if entry.trial is not None and backend is not None:
+                first_run.follow_up(entry, backend, executor)
+            _announce(entry, cause, site, compiled)
+
+
+def raise_failure(tape: Tape) -> None:
+    """Raise, once, the first error among this thread's ops, or an ended thread's, on a device."""
+    if not tape.unraised:
+        return
+    with lock:
+        me = threading.current_thread()
+        ours = [each for each in tape.unraised if each is me or not each.is_alive()]
+        if not ours:
+            return
+        failure = tape.unraised.pop(ours[0])
+        if not tape.unraised:
+            tape.stale.clear()
+        drop_poisoned_state()
+    raise failure.error()
+
+
+def raise_lack_of_memory(tape: Tape) -> None:
+    """It does not wait for a read, since a program may want to try the step again, smaller."""
+    failure = tape.unraised.get(threading.current_thread()) if tape.unraised else None
+    if failure is not None and is_out_of_memory(failure.error()):
+        raise_failure(tape)
+
+
+def _run_somehow(
+    entry: Entry, tape: Tape, backend: Backend | None, executor: Hooks
+) -> Compiled | None:
+    """Gives the compiled form that produced the results, if one did."""
+    if backend is None:
+        _interpret(entry, tape)
+        return None
+    compiled = None
+    try:
+        compiled = policy.compiled_form(entry, tape, backend, executor)
+        start = time.perf_counter()
+        has_run = compiled is not None and _run(compiled, entry, tape, backend, executor)
+    except Warning:
+        raise  # The user has made warnings errors. The tape is still pending.
+    except Exception as error:
+        _recover(error, entry, tape, backend, compiled)
+        return None
+    if not has_run:
+        _interpret(entry, tape)
+    if entry.trial is not None:  # Its time says nothing about either side.
+        return compiled if has_run and entry.trial[0].mismatch is None else None
+    if (entry.race or entry.is_candidate) and (has_run or compiled is None) and not tape.done:
+        policy.after_run(entry, time.perf_counter() - start, backend, executor)
+    return compiled if has_run else None
+
+
+def _run(compiled: Compiled, entry: Entry, tape: Tape, backend: Backend, executor: Hooks) -> bool:
+    if _seeded is not None and backend not in _seeded:
+        backend.set_seed(_seed)
+        _seeded.add(backend)
+    is_checked = first_run.is_due(compiled, backend)
+    span = events.span("checking" if is_checked else "compiled", entry.number)
+    with span, HeldInterrupt(), bare_kernels(), no_overrides():
+        if not entry.describes(tape):
+            return False
+        _compiled_runs.value += 1
+        if is_checked:
+            return first_run.run(compiled, entry, tape, executor)
+        return compiled.run(tape, executor.execute)
+
+
+def _interpret(entry: Entry, tape: Tape) -> Failure | None:
+    with (
+        events.span("interpreted", entry.number),
+        HeldInterrupt() as interrupt,
+        threads.sharing_cores(),
+        bare_kernels(),
+        no_overrides(),
+    ):
+        if not entry.describes(tape):
+            return None
+        _interpreted_runs.value += 1
+        allocator.release(entry.program.nbytes)
+        evict(tape.values, entry.program.layouts)
+        return interpret(entry.program, tape, interrupt)
+
+
+def _recover(
+    error: Exception, entry: Entry, tape: Tape, backend: Backend, compiled: Compiled | None
+) -> None:
+    """Compiling or running raised. Get the results from the interpreter, and then report it."""
+    is_shared = compiled is not None and compiled.plan.fit is not None
+    standing = entry.family.standing if is_shared else entry.standing
+    if isinstance(error, InputsLost):
+        standing.give_up()
+        raise error
+    if not entry.describes(tape):
+        return  # A handler changed the tape under us, and the cut starts again.
+    is_short = compiled is not None and is_out_of_memory(error)
+    if is_short:
+        traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
+        events.note("not compiled", f"graph {entry.number}: {OUT_OF_MEMORY}", entry.cut_site)
+    failure = _interpret(entry, tape)
+    if is_short or (failure is not None and compiled is not None):
+        return  # The machine or the data was at fault, not the backend.
+    standing.give_up()
+    jobs.note_failure(entry, error)
+    if config.compile == "blocking" and not isinstance(error, BackendUnavailable):
+        raise error
+    jobs.warn_of_failure(error, config.backend, backend)
+
+
+def _report(entry: Entry, cause: str, site: str, seconds: float, compiled: Compiled | None) -> None:
+    ops = len(entry.program.instructions)
+    how = "interpreted" if compiled is None else "compiled"
+    events.logger.debug(
+        "graph %d (%d ops) ran %s, cut by %s at %s", entry.number, ops, how, cause, site
+    )
+    metrics.sample("GraphSize", ops, unit="")
+    events.note("cut", cause, site, seconds)
+    if compiled is None:
+        entry.seconds += seconds
+    for name, line in _backend_fallbacks(entry, compiled):
+        events.note("backend fallback", name, line)
+
+
+def _announce(entry: Entry, cause: str, site: str, compiled: Compiled | None) -> None:
+    misfit, entry.misfit = entry.misfit, None
+    if events.listeners:
+        events.announce("cut", cause, site)
+        if entry.sightings == 1:
+            events.announce("new graph", str(entry.number), site)
+        if misfit:
+            events.announce("recompile", *misfit)
+        for name, line in _backend_fallbacks(entry, compiled):
+            events.announce("fallback", name, line)
+
+
+def _backend_fallbacks(entry: Entry, compiled: Compiled | None) -> list[tuple[str, str]]:
+    """The name of each op left to PyTorch, with a line that recorded one of its family."""
+    if compiled is None or not compiled.left_over:
+        return []
+    if compiled.left_over_lines is None:
+        lines = collections.defaultdict(list)
+        for each, line in zip(entry.program.instructions, entry.lines, strict=True):
+            lines[each.signature.operator.family].append(line)
+        turns = {family: itertools.cycle(found) for family, found in lines.items()}
+        compiled.left_over_lines = [
+            (f"aten::{x.name}", next(turns[x.family]) if x.family in turns else entry.cut_site)
+            for x in map(operator_for, compiled.left_over)
+        ]
+    return compiled.left_over_lines
+
+
+@atexit.register
+def _report_unraised() -> None:
+    for tape in tapes.values():
+        for failure in tape.unraised.values():
+            message = f"an op failed, and nothing was read afterwards: {failure.message}"
+            warnings.warn(message, stacklevel=1)

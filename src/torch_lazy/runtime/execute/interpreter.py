@@ -1,0 +1,121 @@
+"""Runs a tape as it was recorded, with PyTorch's own kernels."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_lazy.interrupts import HeldInterrupt
+from torch_lazy.memory import weight_cache
+from torch_lazy.runtime.execute import poison
+from torch_lazy.trace.ops.signature import Signature
+from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.source_lines import user_line
+from torch_lazy.trace.storage.buffer import Failure
+from torch_lazy.trace.storage.layout import HOST, Layout
+from torch_lazy.trace.tape import Tape
+
+
+def interpret(program: Program, tape: Tape, interrupt: HeldInterrupt) -> Failure | None:
+    """Run and settle the tape, and give its first failure.
+
+    After an interrupt it returns early, leaving the rest of the tape pending.
+    """
+    instructions, values, buffers = program.instructions, tape.values, tape.buffers
+    weight_cache.forget(map(values.get, program.changed))
+    first: Failure | None = None
+    skipped: dict[int, Failure] = {}
+    affected = poison.first_affected(program, tape)
+    while tape.done < len(instructions):
+        if interrupt.arrived and first is None and affected is None:
+            return None
+        if tape.done == affected:
+            skipped = poison.after_old_failures(program, tape) | skipped
+        instruction = instructions[tape.done]
+        failure = None
+        if tape.done in skipped:
+            # A write that silently did not happen would be a wrong answer.
+            failure = poison.skip(instruction, tape, skipped[tape.done])
+        else:
+            try:
+                run_instruction(instruction, program.layouts, values, tape.numbers)
+            except Exception as error:
+                failure = _failure(error, instruction, tape)
+                poison.skip(instruction, tape, failure)
+                skipped = poison.after_failure(program, tape, failure) | skipped
+        if failure is not None:
+            first = first or failure
+            tape.unraised.setdefault(failure.thread, failure)
+        tape.done += 1
+        for slot in instruction.last_uses:
+            if buffers[slot]() is None:
+                del values[slot]
+    if tape.step_site:  # The optimizer has skipped its update, so the next step can go ahead.
+        tape.stale.clear()
+    tape.settle()
+    return first
+
+
+def run_instruction(
+    instruction: Instruction, layouts: Sequence[Layout], values: dict[int, Any], numbers: Any
+) -> None:
+    signature = instruction.signature
+    returned = call(signature, operands_of(instruction, layouts, values, numbers))
+    store(signature.returns, returned, values, instruction.results.start)
+
+
+def operands_of(
+    instruction: Instruction, layouts: Sequence[Layout], values: dict[int, Any], numbers: Any
+) -> list[Any]:
+    operands = []
+    position = instruction.first_number
+    for operand, slot in zip(instruction.signature.operands, instruction.slots, strict=True):
+        if slot is None:
+            value = numbers[position]
+            if operand is not None and operand.as_tensor:
+                value = torch.tensor(value, dtype=operand.as_tensor, device=HOST)
+        else:
+            value = values[slot]
+            if operand is not layouts[slot]:
+                if value.__class__ is Failure:  # It is about to be overwritten whole.
+                    value = values[slot] = layouts[slot].empty()
+                value = operand.window(value, numbers[position])
+            elif value.__class__ is Failure:
+                value = values[slot] = operand.empty()
+        operands.append(value)
+        position += 1
+    return operands
+
+
+def call(signature: Signature, operands: list[Any]) -> Any:
+    default_dtype = torch.get_default_dtype()
+    if default_dtype is signature.default_dtype:
+        return signature.operator.call(signature.bind(operands))
+    torch.set_default_dtype(signature.default_dtype)
+    try:
+        return signature.operator.call(signature.bind(operands))
+    finally:
+        torch.set_default_dtype(default_dtype)
+
+
+def store(expected: Any, returned: Any, values: dict[int, Any], slot: int) -> int:
+    if isinstance(expected, Layout):
+        if returned.shape != expected.shape or returned.dtype is not expected.dtype:
+            raise RuntimeError(
+                f"the kernel gave {returned.dtype}{list(returned.shape)}, but shape inference had "
+                f"promised {expected.dtype}{list(expected.shape)}"
+            )
+        values[slot] = expected.conform(returned)
+        return slot + 1
+    if isinstance(expected, tuple):
+        for each, item in zip(expected, returned, strict=True):
+            slot = store(each, item, values, slot)
+    return slot
+
+
+def _failure(error: Exception, instruction: Instruction, tape: Tape) -> Failure:
+    site, thread = tape.sites.get(instruction.first_number, (None, threading.current_thread()))
+    where = f"at {site}" if site else f"before {user_line()}"
+    name = instruction.signature.operator.name
+    return Failure(type(error), f"{error}\n(raised by aten::{name}, recorded {where})", thread)

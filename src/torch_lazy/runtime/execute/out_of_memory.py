@@ -1,0 +1,35 @@
+"""Foreseeing and recognising that memory runs out, which is no fault of a backend or the data."""
+
+import errno
+import mmap
+
+import torch
+
+from torch_lazy.memory import hardware
+
+# The CPU's allocator, C++, oneDNN and XLA all raise a plain RuntimeError.
+_PHRASES = ("can't allocate memory", "std::bad_alloc", "RESOURCE_EXHAUSTED", "Out of memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return (
+        isinstance(error, (MemoryError, torch.OutOfMemoryError))
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or any(phrase in str(error) for phrase in _PHRASES)
+    )
+
+
+def has_room_for(nbytes: int) -> bool:
+    """Whether the hardware's allocator would grant that much more."""
+    if hardware.on_gpu:
+        free, total = torch.cuda.mem_get_info(hardware.device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(hardware.device)
+        stats = torch.cuda.memory_stats_as_nested_dict(hardware.device)
+        reserved, used = (stats[x]["all"]["current"] for x in ("reserved_bytes", "allocated_bytes"))
+        return bool(used + nbytes <= min(free + reserved, allowed))
+    try:
+        # No page is touched, yet every limit applies.
+        mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,122 @@
+"""The user's source line for each op, without a look at the stack for ops that were seen before.
+
+A tree holds every sequence of signatures that a tape has started with. Recording follows it, one
+comparison an op, and notes the line only where it has to add a branch.
+"""
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_lazy import metrics
+from torch_lazy.config import PACKAGE_DIR
+from torch_lazy.trace.block import Body
+
+MAX_BRANCHES = 200_000
+UNKNOWN = "<unknown>:0"
+
+
+class Branch:
+    """One op in the tree. Most have one successor, which is found without a dictionary."""
+
+    __slots__ = ("latest", "line", "others", "signature")
+
+    def __init__(self, signature: Any = None, line: str = UNKNOWN) -> None:
+        self.signature = signature
+        self.line = line
+        self.latest: Branch | None = None
+        """The successor that was taken last."""
+        self.others: dict[Any, Branch] | None = None
+        """By signature, the other successors. By body, the branch of its last op."""
+
+    def find(self, signature: Any) -> "Branch | None":
+        if self.latest is not None and self.latest.signature is signature:
+            return self.latest
+        return self.others.get(signature) if self.others else None
+
+
+@dataclass(frozen=True, slots=True)
+class Lines:
+    """The user's lines for a body's ops. None stands for the line that the body is called from."""
+
+    each: list[str | None]
+    failing: list[tuple[int, str | None]]
+    """For the ops that can fail on their data: the position of the first number, and the line."""
+
+
+generated: dict[str, dict[int, str]] = {}
+"""For each file of generated code: the user's lines that its own stand for."""
+
+_PACKAGES = os.path.dirname(torch.__file__) + os.sep, f"{PACKAGE_DIR}{os.sep}"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+_root = Branch()
+_branches = 0
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return is_standard or file.startswith((*_PACKAGES, "<frozen ", "<eval_with_key>"))
+
+
+def user_line() -> str:
+    """The innermost caller outside PyTorch, torch_lazy and Python's library, as "file.py:LINE"."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_library(file := frame.f_code.co_filename):
+        if file in generated and (line := generated[file].get(frame.f_lineno)):
+            return line
+        frame = frame.f_back
+    return sys.intern(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+
+
+def root() -> Branch:
+    if _branches > MAX_BRANCHES:
+        forget()
+    return _root
+
+
+def turn(branch: Branch, signature: Any, line: str | None = None) -> Branch:
+    """Follow a successor other than the latest, adding it if it is new."""
+    global _branches
+    found = branch.find(signature)
+    if found is None:
+        _branches += 1
+        found = Branch(signature, line or user_line())
+    if branch.latest is not None:
+        branch.others = branch.others or {}
+        branch.others[branch.latest.signature] = branch.latest
+    branch.latest = found
+    return found
+
+
+def leap(branch: Branch, body: Body, lines: Lines) -> Branch:
+    """Follow all of a body's ops."""
+    if branch.others and (end := branch.others.get(body)):
+        return end
+    end, here = branch, user_line()
+    for (signature, _), line in zip(body.steps, lines.each, strict=True):
+        end = end.find(signature) or turn(end, signature, line or here)
+    branch.others = branch.others or {}
+    branch.others[body] = end
+    return end
+
+
+def lines_along(branch: Branch, signatures: Iterable[Any]) -> list[str]:
+    lines = []
+    for signature in signatures:
+        branch = branch.find(signature) or Branch()
+        lines.append(branch.line)
+    return lines
+
+
+@metrics.on_reset
+def forget() -> None:
+    global _root, _branches
+    _root, _branches = Branch(), 0

@@ -1,0 +1,1 @@
+"""What stands behind a lazy tensor: its layout, its buffer, and the pool of storages."""
