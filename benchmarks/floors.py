@@ -9,7 +9,7 @@ import torch
 from systems import System
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
 
 
 class _Products(TorchDispatchMode):
@@ -19,7 +19,7 @@ class _Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op.overloadpacket.__name__
-        if name in _PRODUCTS or name.startswith("_scaled_dot_product"):
+        if name in _MATMULS or name.startswith("_scaled_dot_product"):
             self.calls.append((op, args, kwargs or {}))
         return op(*args, **kwargs or {})
 

@@ -24,7 +24,7 @@ from torch_lazy._torch.pickling import dumps
 from torch_lazy.runtime import cuts
 from torch_lazy.runtime.compile import policy, queue, threads
 from torch_lazy.runtime.execute import speed_check
-from torch_lazy.runtime.execute.speed_check import Race
+from torch_lazy.runtime.execute.speed_check import SpeedCheck
 
 TESTS = str(Path(__file__).parent)
 
@@ -75,9 +75,9 @@ def test_a_program_is_sent_to_a_worker_without_any_lazy_tensor():
     for _ in range(2):  # The second time, the signatures know where the free shells are.
         x.sin().cos().sum().item()
     program = cuts.cache.entries()[-1].program
-    assert any(each.signature.homes[0] for each in program.instructions)
+    assert any(each.signature.free_lists[0] for each in program.instructions)
     for each in pickle.loads(dumps(program)).instructions:
-        assert each.signature.homes == [None, None]
+        assert each.signature.free_lists == [None, None]
 
 
 def test_an_executors_compile_is_called_even_if_it_bears_the_defaults_name(order):
@@ -242,9 +242,9 @@ def test_a_compile_on_a_thread_runs_out_of_time_too(monkeypatch):
     assert count("ExecuteCompiled") == 0
 
 
-@pytest.mark.parametrize("is_crowded", [False, True])
-def test_a_slower_executable_is_dropped_unless_a_compile_crowds_it(is_crowded, monkeypatch):
-    monkeypatch.setattr(threads, "is_crowded", lambda: is_crowded)
+@pytest.mark.parametrize("is_contended", [False, True])
+def test_a_slower_executable_is_dropped_unless_a_compile_crowds_it(is_contended, monkeypatch):
+    monkeypatch.setattr(threads, "is_contended", lambda: is_contended)
 
     class Slow(torch_lazy.Backend):
         def compile(self, graph):
@@ -257,17 +257,17 @@ def test_a_slower_executable_is_dropped_unless_a_compile_crowds_it(is_crowded, m
     wait_compiles()
     steps(20)
     wait_compiles()
-    runs = 20 if is_crowded else 2 * speed_check.HEATS
+    runs = 20 if is_contended else 2 * speed_check.SAMPLES
     assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, runs)
-    assert ("its executable was slower" in str(explain())) is not is_crowded
+    assert ("its executable was slower" in str(explain())) is not is_contended
 
 
 def test_an_executable_that_only_met_a_busy_machine_is_kept(monkeypatch):
     monkeypatch.setattr(speed_check, "SLACK_SECONDS", 0)
-    heat = Race(interpreted=1.0)
+    heat = SpeedCheck(interpreted=1.0)
     while heat.is_open:
         heat.enter(4.0 if heat.wants_interpreter else 2.0, work=1)
-    assert not heat.is_lost
+    assert not heat.is_too_slow
 
 
 def test_deterministic_results_do_not_depend_on_a_compile():

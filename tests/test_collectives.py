@@ -214,13 +214,13 @@ def test_a_collective_under_torch_compile_is_sent_once_a_call(ranks):
 
 def drop_results(rank):
     totals, buffers = [], []
-    for step in range(3 * futures.MAX_FLIGHTS):
+    for step in range(3 * futures.MAX_OUTSTANDING):
         x = torch.full((2,), step, device=LAZY)
         dist.all_reduce(x)
         buffers.append(weakref.ref(buffer_of(x)))
         if rank == 1:
             totals.append(x[0].item())
-        assert len(futures.under_way) <= futures.MAX_FLIGHTS + 1
+        assert len(futures.outstanding) <= futures.MAX_OUTSTANDING + 1
     del x
     torch.lazy.synchronize()
     gc.collect()
@@ -229,7 +229,7 @@ def drop_results(rank):
 
 
 def test_a_dropped_result_is_still_sent_once_and_then_freed(ranks):
-    steps = 3 * futures.MAX_FLIGHTS
+    steps = 3 * futures.MAX_OUTSTANDING
     assert ranks.run(drop_results) == [([], steps), (list(range(0, 2 * steps, 2)), steps)]
 
 
@@ -323,9 +323,9 @@ def outlive_the_other(rank):
         x.cpu()
     # Even a program that never looks at a result hears of it.
     with pytest.raises(RuntimeError, match="raised by c10d::allreduce_"):
-        for _ in range(2 * futures.MAX_FLIGHTS):
+        for _ in range(2 * futures.MAX_OUTSTANDING):
             dist.all_reduce(torch.ones(1, device=LAZY))
-    futures.under_way.clear()
+    futures.outstanding.clear()
     return unrelated.tolist()
 
 

@@ -65,7 +65,7 @@ SWEEPS = {
 def test_a_sweep_is_rewritten_to_the_same_function(name, monkeypatch):
     class Rewriting(CheckingBackend):
         def compile(self, graph):
-            return super().compile(stencils.with_sweeps_out_of_place(graph))
+            return super().compile(stencils.with_stencils_out_of_place(graph))
 
     def program(device):
         u = ramp(24, 24).to(device)

@@ -21,8 +21,8 @@ def products():
 
     class Rewriting(CheckingBackend):
         def compile(self, graph):
-            graph = narrowing.with_products_narrowed(graph)
-            return super().compile(sums.with_summed_products_joined(graph))
+            graph = narrowing.with_matmuls_narrowed(graph)
+            return super().compile(sums.with_summed_matmuls_joined(graph))
 
     torch_lazy.register_backend("rewriting", Rewriting)
     use("rewriting")

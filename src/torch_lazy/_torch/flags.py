@@ -51,13 +51,13 @@ class Flags:
         return f"Flags({self.values})"
 
     @functools.cached_property
-    def product_epsilon(self) -> float:
-        """Of the coarsest format in which products of float32 may be taken."""
+    def matmul_epsilon(self) -> float:
+        """Of the coarsest format in which float32 matmuls may be computed."""
         return max(_EPSILONS[x] for name, x in self.values.items() if isinstance(name, tuple))
 
     @functools.cached_property
     def is_full_precision(self) -> bool:
-        return self.product_epsilon == _EPSILONS["ieee"]
+        return self.matmul_epsilon == _EPSILONS["ieee"]
 
     def apply(self) -> None:
         """For a worker's process. In the user's it would lose which precisions are inherited."""

@@ -10,13 +10,13 @@ from torch_lazy._torch.dispatch import aten, kernel_for
 _C: Any = torch._C
 
 _storage_at = _C._construct_storage_from_data_pointer
-# `as_strided` without the dispatcher, and without a check that the window is inside the storage.
+# `as_strided` without the dispatcher, and without a check that the view is inside the storage.
 unchecked_view: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
 # How many tensors hold a storage, given its `storage_identity`.
 storage_use_count = _C._storage_Use_Count
 _in_inference_mode = torch.is_inference_mode_enabled
 # The CPU's `set_` and `view` touch only metadata, so they serve any device.
-set_window = kernel_for(aten.set_.source_Storage_storage_offset, "CPU")
+set_view = kernel_for(aten.set_.source_Storage_storage_offset, "CPU")
 _view = kernel_for(aten.view.default, "CPU")
 
 # An address is never read. safetensors finds shared tensors by it, so ranges must not overlap;
@@ -62,9 +62,9 @@ def new_storage(nbytes: int, device: torch.device) -> Any:
 def new_tensor(
     storage: Any, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], offset: int
 ) -> torch.Tensor:
-    """A lazy tensor that is a window on `storage`."""
+    """A lazy tensor that is a view on `storage`."""
     tensor = _templates[_in_inference_mode()][storage.device, dtype].data
-    set_window(tensor, storage, offset, shape, stride)
+    set_view(tensor, storage, offset, shape, stride)
     return tensor
 
 

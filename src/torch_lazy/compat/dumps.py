@@ -10,29 +10,29 @@ import torch
 
 from torch_lazy.graph.dot import digraph
 from torch_lazy.graph.text import type_text
-from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.lowering.subprogram import Subprogram
 from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.pending import graph_text, pending_for
 from torch_lazy.trace import recorder
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape
 
-_FORMS = ("text", "backend", "dot")
+_FORMATS = ("text", "backend", "dot")
 
 _latest: list[Any] = []
 """The last cut's program, numbers and buffers."""
 
 
-def of_tensors(tensors: Sequence[torch.Tensor], form: str) -> str:
-    return graph_text(pending_for(tensors).snapshot, form)
+def of_tensors(tensors: Sequence[torch.Tensor], format: str) -> str:
+    return graph_text(pending_for(tensors).subprogram, format)
 
 
-def of_latest_cut(form: str = "backend") -> str:
+def of_latest_cut(format: str = "backend") -> str:
     if not _latest:
         raise RuntimeError("no graph has been cut yet")
     program, numbers, buffers = _latest
     live = [slot for slot in program.changed if buffers[slot]() is not None]
-    return graph_text(Snapshot(program.instructions, program.layouts, numbers, live), form)
+    return graph_text(Subprogram(program.instructions, program.layouts, numbers, live), format)
 
 
 def observe_cut(entry: Entry, tape: Tape) -> None:
@@ -40,15 +40,15 @@ def observe_cut(entry: Entry, tape: Tape) -> None:
     path = os.environ.get("LTC_SAVE_TENSORS_FILE")
     if not path:
         return
-    form = os.environ.get("LTC_SAVE_TENSORS_FMT", "text")
-    if form not in _FORMS:
-        raise ValueError(f"LTC_SAVE_TENSORS_FMT is {form!r}; choose from {', '.join(_FORMS)}")
+    format = os.environ.get("LTC_SAVE_TENSORS_FMT", "text")
+    if format not in _FORMATS:
+        raise ValueError(f"LTC_SAVE_TENSORS_FMT is {format!r}; choose from {', '.join(_FORMATS)}")
     frames = reversed(traceback.extract_stack())
     stack = "".join(f"  {frame.name} ({frame.filename}:{frame.lineno})\n" for frame in frames)
     with open(path, "a", encoding="utf-8") as file:
         file.write(
             f"[graph {entry.number}]\nTensorsGraphInfo:\nPython Stacktrace:\n{stack}\n"
-            f"## BEGIN_GRAPH\n{of_latest_cut(form)}\n## END_GRAPH\n\n"
+            f"## BEGIN_GRAPH\n{of_latest_cut(format)}\n## END_GRAPH\n\n"
         )
 
 

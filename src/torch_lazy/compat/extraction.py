@@ -31,54 +31,54 @@ class _Extracted:
         unique = list({id(each): each for each in tensors}.values())
         with lock, bare_kernels(), no_overrides():
             pending = pending_for(unique)
-            self.snapshot = snapshot = pending.snapshot
-            layouts = (snapshot.layouts[slot] for slot in snapshot.inputs)
+            self.subprogram = subprogram = pending.subprogram
+            layouts = (subprogram.layouts[slot] for slot in subprogram.inputs)
             self.inputs = list(map(host_copy, pending.data, layouts))
         for each in self.inputs:
             if isinstance(each, Failure):
                 raise each.error()
         self.device = pending.device
-        self.windows = [(Layout.of(each), int(each.storage_offset())) for each in unique]
-        operands = [x for each in snapshot.instructions for x in each.signature.operands]
+        self.views = [(Layout.of(each), int(each.storage_offset())) for each in unique]
+        operands = [x for each in subprogram.instructions for x in each.signature.operands]
         self.scalars = [i for i, operand in enumerate(operands) if isinstance(operand, Number)]
-        self.inputs += [snapshot.numbers[i] for i in self.scalars]
+        self.inputs += [subprogram.numbers[i] for i in self.scalars]
         self.ids = [info_of(each).id if each else NO_TENSOR for each in pending.buffers]
         self.ids += [NO_TENSOR] * len(self.scalars)
 
     def hash(self) -> bytes:
-        program = self.snapshot.program
+        program = self.subprogram.program
         ops = [
             (x.signature.operator.op, x.signature.arguments, x.signature.operands, x.slots)
             for x in program.instructions
         ]
-        numbers = self._numbers([type(self.snapshot.numbers[i]) for i in self.scalars])
-        whole = self.device, program.layouts, ops, numbers, self.snapshot.own_outputs, self.windows
+        numbers = self._numbers([type(self.subprogram.numbers[i]) for i in self.scalars])
+        whole = self.device, program.layouts, ops, numbers, self.subprogram.own_outputs, self.views
         return hashlib.blake2b(repr(whole).encode(), digest_size=16).digest()
 
     def _numbers(self, scalars: Sequence[Any]) -> list[Any]:
-        numbers = list(self.snapshot.numbers)
+        numbers = list(self.subprogram.numbers)
         for position, scalar in zip(self.scalars, scalars, strict=True):
             numbers[position] = scalar
         return numbers
 
     def run(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        snapshot = self.snapshot
-        count = len(snapshot.inputs)
+        subprogram = self.subprogram
+        count = len(subprogram.inputs)
         if len(inputs) != count + len(self.scalars):
             raise RuntimeError(
                 f"the graph takes {count + len(self.scalars)} inputs, but got {len(inputs)}"
             )
         with lock, bare_kernels(), no_overrides():
             data = [
-                _checked_copy(x, snapshot.layouts[slot])
-                for x, slot in zip(inputs, snapshot.inputs, strict=False)
+                _checked_copy(x, subprogram.layouts[slot])
+                for x, slot in zip(inputs, subprogram.inputs, strict=False)
             ]
-            tape, buffers = snapshot.tape(self.device, data, self._numbers(inputs[count:]))
+            tape, buffers = subprogram.tape(self.device, data, self._numbers(inputs[count:]))
             executor.cut(tape, events.SYNCHRONIZE)
             cuts.raise_failure(tape)
             whole = {each: host_copy(each.data, each.layout) for each in buffers}
-            pairs = zip(buffers, self.windows, strict=True)
-            return [layout.window(whole[each], offset) for each, (layout, offset) in pairs]
+            pairs = zip(buffers, self.views, strict=True)
+            return [layout.view(whole[each], offset) for each, (layout, offset) in pairs]
 
 
 def _checked_copy(tensor: Any, layout: Layout) -> torch.Tensor:
@@ -143,8 +143,8 @@ def extract_compiled_graph(
     place = {key: i for i, key in enumerate(dict.fromkeys(map(id, [*arguments, *results])))}
     returned = [place[id(each)] for each in results]
     given = [extracted.ids.index(tensor_id(each)) for each in arguments]
-    changed = {slot for each in extracted.snapshot.instructions for slot in each.written}
-    written = [i for i in range(len(arguments)) if extracted.snapshot.outputs[i] in changed]
+    changed = {slot for each in extracted.subprogram.instructions for slot in each.written}
+    written = [i for i in range(len(arguments)) if extracted.subprogram.outputs[i] in changed]
 
     def run(*args: torch.Tensor) -> list[torch.Tensor]:
         if len(args) != len(given):

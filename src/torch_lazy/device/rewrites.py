@@ -18,7 +18,7 @@ KERNELS: dict[str, Kernel] = {}
 
 
 def _empty_with_gaps(operator: Operator, arguments: Sequence[Any]) -> Any:
-    """A buffer is dense, so a tensor with gaps or repeats is a window on a flat one."""
+    """A buffer is dense, so a tensor with gaps or repeats is a view on a flat one."""
     (size, stride), options = operator.split(arguments)
     with bare_kernels(), no_overrides():
         wanted = Layout.of(operator.op(size, stride, dtype=options["dtype"], device="meta"))

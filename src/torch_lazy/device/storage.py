@@ -6,9 +6,9 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy._torch.tensors import set_window
+from torch_lazy._torch.tensors import set_view
 from torch_lazy.device.kernels import kernel_in
-from torch_lazy.trace.storage.buffer import buffer_of, buffer_of_storage, window_on
+from torch_lazy.trace.storage.buffer import buffer_of, buffer_of_storage, view_on
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import lock, tapes
 
@@ -23,8 +23,8 @@ def resize_buffer(storage: Any, nbytes: int, dtype: torch.dtype = torch.uint8) -
         fresh = torch.empty(whole.shape, dtype=whole.dtype, device=storage.device)
         kept = Layout.flat(min(nbytes, buffer.layout.nbytes), dtype)
         if kept.numel:
-            old = window_on(buffer.fitted(storage), kept, 0)
-            window_on(fresh.untyped_storage(), kept, 0).copy_(old)
+            old = view_on(buffer.fitted(storage), kept, 0)
+            view_on(fresh.untyped_storage(), kept, 0).copy_(old)
         tapes[buffer.ordinal].exchange(buffer, buffer_of(fresh))
 
 
@@ -42,7 +42,7 @@ def _retype(storage: Any, layout: Layout, offset: int) -> None:
     whole = layout if covers else Layout.flat(storage.nbytes(), layout.dtype)
     with lock, bare_kernels(), no_overrides():
         buffer = buffer_of_storage(storage)
-        typed = window_on(storage, whole, 0).clone()
+        typed = view_on(storage, whole, 0).clone()
         tapes[buffer.ordinal].exchange(buffer, buffer_of(typed))
 
 
@@ -61,7 +61,7 @@ def _place(
         resize_buffer(storage, needed, tensor.dtype)
     elif tensor.dtype is not torch.uint8 and vars(storage).pop("awaits_dtype", False):
         _retype(storage, layout, offset)
-    set_window(tensor, buffer.fitted(storage), offset, shape, stride)
+    set_view(tensor, buffer.fitted(storage), offset, shape, stride)
     return tensor
 
 
@@ -74,9 +74,7 @@ def _resize(tensor: torch.Tensor, size: list[int], *, memory_format: Any = None)
 
 
 @kernel_in(KERNELS, aten.set_.source_Storage_storage_offset)
-def _set_window(
-    tensor: torch.Tensor, storage: Any, offset: int, size: Any, stride: Any = ()
-) -> Any:
+def _set_view(tensor: torch.Tensor, storage: Any, offset: int, size: Any, stride: Any = ()) -> Any:
     return _place(
         tensor, storage, offset, size, stride or torch.empty(size, device="meta").stride()
     )

@@ -13,7 +13,7 @@ from torch import UntypedStorage
 from torch_lazy._torch import storages
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.device.storage import resize_buffer
-from torch_lazy.trace.storage.buffer import buffer_of_storage, window_on
+from torch_lazy.trace.storage.buffer import buffer_of_storage, view_on
 
 _stock_getitem = UntypedStorage.__getitem__
 
@@ -33,7 +33,7 @@ def _construct(*args: Any, device: torch.device | str, **kwargs: Any) -> Untyped
 def _clone(storage: UntypedStorage) -> UntypedStorage:
     """Copies in the buffer's own dtype and shape, so that its tensors need no reinterpreting."""
     with bare_kernels(), no_overrides():
-        return window_on(storage, buffer_of_storage(storage).layout, 0).clone().untyped_storage()
+        return view_on(storage, buffer_of_storage(storage).layout, 0).clone().untyped_storage()
 
 
 def _getitem(storage: UntypedStorage, index: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch_lazy._torch.dispatch import Kernel, aten, composite_kernel, kernel_for
 from torch_lazy._torch.tensors import unchecked_view
 
-WINDOWS_PER_OP = 4096
+VIEWS_PER_OP = 4096
 
 # These CPU kernels touch only metadata. PyTorch builds the other views on them.
 KERNELS: dict[str, Kernel] = {
@@ -32,11 +32,11 @@ def _remembering(stock: Kernel, takes_list: bool = False) -> Kernel:
 
     The stock definitions come back to Python through `as_strided`, which costs far more.
     """
-    windows: dict[tuple[Any, ...], Any] = {}
+    views: dict[tuple[Any, ...], Any] = {}
 
     def kernel(base: torch.Tensor, *args: Any, implicit: bool = False) -> Any:
         key = base.shape, base.stride(), (tuple(args[0]), *args[1:]) if takes_list else args
-        known = windows.get(key)
+        known = views.get(key)
         # A tensor made directly would be an inference tensor or not by the mode, not by its base.
         if known is not None and base.is_inference() is _in_inference_mode():
             if known.__class__ is tuple:
@@ -44,10 +44,10 @@ def _remembering(stock: Kernel, takes_list: bool = False) -> Kernel:
             return [unchecked_view(base, *each) for each in known]
         made = stock(base, *args)
         if known is None:
-            if len(windows) >= WINDOWS_PER_OP:
-                windows.clear()
+            if len(views) >= VIEWS_PER_OP:
+                views.clear()
             is_list = isinstance(made, list)
-            windows[key] = [_window(x, base) for x in made] if is_list else _window(made, base)
+            views[key] = [_view(x, base) for x in made] if is_list else _view(made, base)
         return made
 
     return kernel
@@ -64,7 +64,7 @@ def _t(tensor: torch.Tensor) -> torch.Tensor:
     return unchecked_view(tensor, (shape[1], shape[0]), tensor.stride()[::-1])
 
 
-def _window(view: torch.Tensor, base: torch.Tensor) -> tuple[Any, ...]:
+def _view(view: torch.Tensor, base: torch.Tensor) -> tuple[Any, ...]:
     return tuple(view.shape), view.stride(), view.storage_offset() - base.storage_offset()
 
 

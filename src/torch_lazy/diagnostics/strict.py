@@ -34,7 +34,7 @@ def strict(allow: Collection[str] = ()) -> Iterator[None]:
         if kind == "fallback":
             raise StrictError(f"fallback of {cause} at {site}")
         if kind == "recompile":
-            raise StrictError(f"the compiled form no longer fits, at {site}: {cause}")
+            raise StrictError(f"the executable no longer fits, at {site}: {cause}")
         if kind == "new graph":
             *earlier, entry = cuts.cache.entries()
             difference = describe_new(entry, earlier)

@@ -1,7 +1,7 @@
 """`torch.distributed`'s collectives on lazy tensors.
 
 Each cuts, and starts the hardware's own collective on the data, so ranks agree on their order
-wherever else they cut. Only the wait is put off: see `runtime/flights.py`.
+wherever else they cut. Only the wait is put off: see `runtime/futures.py`.
 """
 
 import atexit
@@ -22,11 +22,11 @@ from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import hardware
 from torch_lazy.runtime import events, executor
 from torch_lazy.runtime.execute import futures
-from torch_lazy.runtime.execute.backend_data import bring_home, fetch
-from torch_lazy.runtime.execute.futures import Arrival, Flight, Window
+from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
+from torch_lazy.runtime.execute.futures import Future, PendingWrite, View
 from torch_lazy.runtime.packing import pack
 from torch_lazy.trace.source_lines import user_line
-from torch_lazy.trace.storage.buffer import Buffer, Failure, Resident, buffer_of, is_lazy
+from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure, buffer_of, is_lazy
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape, lock, tapes
 
@@ -47,8 +47,8 @@ def install() -> None:
             distributed.register_lazy_kernel(name, functools.partial(kernel, short))
     distributed.serve_lazy_from(lambda: hardware.device)
     distributed.accept_lazy_device_ids(topology.check_ordinal)
-    distributed.before_shutdown(futures.land_all, in_use=lambda: bool(tapes))
-    atexit.register(futures.land_all)
+    distributed.before_shutdown(futures.wait_for_all, in_use=lambda: bool(tapes))
+    atexit.register(futures.wait_for_all)
 
 
 def _cut(tape: Tape, tensors: list[torch.Tensor]) -> None:
@@ -78,7 +78,7 @@ def _collective(name: str, *args: Any) -> Any:
         _cut(tape, tensors)
         futures.make_room()
         for each in tensors:
-            futures.land_buffer(buffer_of(each), [_window_of(each)])
+            futures.wait_for_buffer(buffer_of(each), [_view_of(each)])
         operands = _Operands(tape, _tensors_in([named[key] for key in reads]))
         with HeldInterrupt():
             lowered = [
@@ -92,7 +92,7 @@ def _collective(name: str, *args: Any) -> Any:
             else:
                 boxed = returned[-1] if isinstance(returned, tuple) else returned
                 results = _tensors_in([named[key] for key in writes or reads])
-                work = _take_off(name, distributed.unbox_work(boxed), operands, results).boxed()
+                work = _work_for(name, distributed.unbox_work(boxed), operands, results).boxed()
     if operands.failure is not None:
         warnings.warn(
             f"c10d::{name} sent NaN, or the largest integer, to the other ranks in place of data "
@@ -132,7 +132,7 @@ def _map(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
-def _window_of(tensor: torch.Tensor) -> Window:
+def _view_of(tensor: torch.Tensor) -> View:
     return Layout.of(tensor), int(tensor.storage_offset())
 
 
@@ -154,8 +154,8 @@ class _Operands:
         self.tape = tape
         self.failure = next(filter(None, (self._failure_of(buffer_of(x)) for x in sent)), None)
         """Why some of the data to be sent does not exist."""
-        self.targets: list[tuple[Buffer, Window, torch.Tensor, bool]] = []
-        """Each window that is written, its stand-in, and whether that is the whole buffer."""
+        self.targets: list[tuple[Buffer, View, torch.Tensor, bool]] = []
+        """Each view that is written, its stand-in, and whether that is the whole buffer."""
 
     def _failure_of(self, buffer: Buffer) -> Failure | None:
         return buffer.data if isinstance(buffer.data, Failure) else self.tape.stale.get(buffer)
@@ -165,43 +165,43 @@ class _Operands:
 
         Any other may be overwritten, donated or uploaded by a graph before the collective ends.
         """
-        buffer, window = buffer_of(tensor), _window_of(tensor)
-        layout, data = window[0], buffer.data
+        buffer, view = buffer_of(tensor), _view_of(tensor)
+        layout, data = view[0], buffer.data
         covers = layout.plain and layout.nbytes == buffer.layout.nbytes
         whole = is_written and covers and self.failure is None
         if is_read and self._failure_of(buffer):
             # The other ranks wait for our part, so they get one that cannot pass for a result.
             stand_in = _empty_like(layout).fill_(_conspicuous(layout.dtype))
         elif whole:
-            if isinstance(data, Resident) and is_read:
-                data = buffer.data = bring_home(data, buffer.layout)
+            if isinstance(data, BackendData) and is_read:
+                data = buffer.data = copy_to_host(data, buffer.layout)
             elif not isinstance(data, torch.Tensor):
                 data = buffer.layout.empty()
-            stand_in = layout.window(data, 0)
+            stand_in = layout.view(data, 0)
         elif is_read:
-            data = fetch(data, buffer.layout) if isinstance(data, Resident) else data
+            data = fetch(data, buffer.layout) if isinstance(data, BackendData) else data
             assert isinstance(data, torch.Tensor)
-            stand_in = _empty_like(layout).copy_(layout.window(data, window[1]))
+            stand_in = _empty_like(layout).copy_(layout.view(data, view[1]))
         else:
             stand_in = _empty_like(layout)
         if is_written and layout.numel:
-            self.targets.append((buffer, window, stand_in, whole))
+            self.targets.append((buffer, view, stand_in, whole))
         return stand_in
 
-    def expect(self, flight: Flight) -> None:
+    def expect(self, future: Future) -> None:
         """Note what the collective, which has now started, will write."""
-        for buffer, window, stand_in, whole in self.targets:
+        for buffer, view, stand_in, whole in self.targets:
             if self.failure is None:
                 if whole:
-                    buffer.data = buffer.layout.window(stand_in, 0)
-                arrival = Arrival(flight, window, None if whole else stand_in)
-                self.tape.arrivals.setdefault(buffer, []).append(arrival)
+                    buffer.data = buffer.layout.view(stand_in, 0)
+                write = PendingWrite(future, view, None if whole else stand_in)
+                self.tape.pending_writes.setdefault(buffer, []).append(write)
             elif buffer not in self.tape.stale:
                 buffer.data = self.failure
 
 
 def _empty_like(layout: Layout) -> torch.Tensor:
-    """Transports see only memory, so a dense window keeps its strides, and another is packed."""
+    """Transports see only memory, so a dense view keeps its strides, and another is packed."""
     if layout.dense:
         return layout.empty()
     return torch.empty(layout.shape, dtype=layout.dtype, device=hardware.device)
@@ -213,17 +213,17 @@ def _conspicuous(dtype: torch.dtype) -> float:
     return True if dtype is torch.bool else torch.iinfo(dtype).max
 
 
-def _take_off(name: str, work: Any, operands: _Operands, results: list[torch.Tensor]) -> "_Work":
+def _work_for(name: str, work: Any, operands: _Operands, results: list[torch.Tensor]) -> "_Work":
     origin = f"c10d::{name}, called at {user_line()}"
     if work is None:
-        flight = Flight(origin, lambda *timeout: None, lambda: True)
+        future = Future(origin, lambda *timeout: None, lambda: True)
     else:
-        flight = Flight(origin, work.wait, work.is_completed)
-    operands.expect(flight)
+        future = Future(origin, work.wait, work.is_completed)
+    operands.expect(future)
     if name in _RECEIVES:
-        return _Work(flight, results, receive=work)
-    futures.under_way.append(flight)
-    return _Work(flight, results)
+        return _Work(future, results, receive=work)
+    futures.outstanding.append(future)
+    return _Work(future, results)
 
 
 class _Work(distributed.CallbackWork):
@@ -232,19 +232,19 @@ class _Work(distributed.CallbackWork):
     It does block when given a timeout, and for a receive, which may be a signal from its sender.
     """
 
-    def __init__(self, flight: Flight, results: list[torch.Tensor], receive: Any = None) -> None:
+    def __init__(self, future: Future, results: list[torch.Tensor], receive: Any = None) -> None:
         def wait(timeout: timedelta) -> None:
-            flight.awaited = True
+            future.awaited = True
             if timeout:
-                flight.land(timeout)
-            elif receive is not None or flight.is_done():
-                flight.land()
+                future.wait(timeout)
+            elif receive is not None or future.is_done():
+                future.wait()
 
         super().__init__(wait, results)
-        self._flight, self._results, self._receive = flight, results, receive
+        self._future, self._results, self._receive = future, results, receive
 
     def is_completed(self) -> bool:
-        return self._flight.is_done()
+        return self._future.is_done()
 
     def result(self) -> list[torch.Tensor]:
         return self._results

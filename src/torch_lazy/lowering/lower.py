@@ -95,7 +95,7 @@ class _Lowering:
         ):
             position = instruction.first_number + i
             if slot is not None:
-                # A window as long as its buffer has nowhere to move.
+                # A view as long as its buffer has nowhere to move.
                 fixed = operand.nbytes in (0, self.layouts[slot].nbytes)
                 offsets[i] = 0 if fixed else self.numbers.offset(position)
                 operands.append(views.read(self.b, self.contents[slot], operand, offsets[i]))
@@ -117,11 +117,9 @@ class _Lowering:
             layout = self.layouts[slot]
             self.contents[slot] = Contents(self.b.cast(value, layout.dtype), layout)
         for i, value in zip(signature.written, written, strict=True):
-            slot, window = instruction.slots[i], signature.operands[i]
-            value = self.b.reshape(self.b.cast(value, window.dtype), window.shape)
-            self.contents[slot] = views.write(
-                self.b, self.contents[slot], window, offsets[i], value
-            )
+            slot, view = instruction.slots[i], signature.operands[i]
+            value = self.b.reshape(self.b.cast(value, view.dtype), view.shape)
+            self.contents[slot] = views.write(self.b, self.contents[slot], view, offsets[i], value)
 
     def _call_functional(
         self, signature: Signature, operands: list[Any], returns: Any

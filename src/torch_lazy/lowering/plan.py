@@ -35,7 +35,7 @@ class Request:
     examples: Sequence[Example] = ()
     """If there are any, the sizes are to be symbolic. The last one is `program`."""
     interpreted: float | None = None
-    """How fast the interpreter is, for a `Race`."""
+    """How fast the interpreter is, for a `SpeedCheck`."""
     left: frozenset[int] = frozenset()
     """The positions of the instructions that the backend has failed on, and PyTorch is to run."""
 
@@ -97,9 +97,9 @@ def _in_symbols(request: Request, fit: Fit) -> Request:
 
 def _lower_for(backend: Backend, request: Request, fit: Fit | None, donate: bool) -> Lowered:
     """The graph on the backend's device, with the decompositions that it wants."""
-    usage = request.varying, request.outputs, request.dead_inputs
+    profile = request.varying, request.outputs, request.dead_inputs
     symbols = fit.symbols.examples if fit else ()
-    lowered = lower(request.program, request.numbers, *usage, donate, symbols, request.left)
+    lowered = lower(request.program, request.numbers, *profile, donate, symbols, request.left)
     device, devices = request.devices
     graph = dataclasses.replace(lowered.graph, device=device, devices=devices)
     if not fit and backend.decompositions():

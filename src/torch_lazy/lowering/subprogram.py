@@ -14,7 +14,7 @@ from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import DEAD, Tape
 
 
-class Snapshot:
+class Subprogram:
     """It is addressed by the original slots. Any that its ops use but do not make is an input."""
 
     def __init__(

@@ -1,6 +1,6 @@
-"""A program as a form and integers. Programs that differ only in sizes have the same form.
+"""A program as a shape template and integers. Only the integers change with its sizes.
 
-Sizes of 0 and 1 belong to the form, since broadcasting and layouts treat them specially.
+Sizes of 0 and 1 belong to the template, since broadcasting and layouts treat them specially.
 """
 
 import copy
@@ -12,7 +12,7 @@ from operator import ne as is_not_equal
 from typing import Any
 
 from torch_lazy._torch.dispatch import size_arguments
-from torch_lazy.trace.block import Body
+from torch_lazy.trace.block import Block
 from torch_lazy.trace.ops.operator import Operator
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.program import Instruction, Program
@@ -23,13 +23,13 @@ _AT_MOST_TWO = functools.partial(min, 2)
 
 
 def split(program: Program) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
-    """The form, whose repr is the same in every process; each input's and each op's integers."""
+    """The template, whose repr is the same in every process; each input's and op's integers."""
     instructions = program.instructions
     parts = [_of_layout(program.layouts[slot]) for slot in program.inputs]
     parts += [_of_signature(each.signature) for each in instructions]
-    forms, integers = zip(*parts, strict=True) if parts else ((), ())
+    templates, integers = zip(*parts, strict=True) if parts else ((), ())
     wiring = tuple(itertools.chain.from_iterable([each.slots for each in instructions]))
-    return (forms, tuple(program.inputs), wiring), list(integers)
+    return (templates, tuple(program.inputs), wiring), list(integers)
 
 
 def resized_like(program: Program, old: Sequence[Any], new: Sequence[Any]) -> Program | None:
@@ -38,9 +38,9 @@ def resized_like(program: Program, old: Sequence[Any], new: Sequence[Any]) -> Pr
     It shares the instructions that are the same: a growing cache makes a new program every step.
     """
     changed = dict(itertools.compress(zip(old, new, strict=True), map(is_not_equal, old, new)))
-    bodies = itertools.compress(old, map(isinstance, old, itertools.repeat(Body)))
-    if any(signature in changed for body in bodies for signature, _ in body.steps):
-        return None  # It has changed outside a body, but not in it.
+    blocks = itertools.compress(old, map(isinstance, old, itertools.repeat(Block)))
+    if any(signature in changed for block in blocks for signature, _ in block.steps):
+        return None  # It has changed outside a block, but not in it.
     for before, after in changed.items():
         if before.__class__ is not after.__class__ or before.__class__ not in _PARTS:
             return None
@@ -63,7 +63,7 @@ def resized_like(program: Program, old: Sequence[Any], new: Sequence[Any]) -> Pr
 
 
 def with_integers(program: Program, integers: Sequence[Sequence[Any]]) -> Program:
-    """The program of the same form that has these integers, which may be symbolic."""
+    """The program of the same template that has these integers, which may be symbolic."""
     result = copy.copy(program)
     result.layouts, result.instructions = list(program.layouts), []
     for slot, own in zip(program.inputs, integers, strict=False):
@@ -78,8 +78,8 @@ def with_integers(program: Program, integers: Sequence[Sequence[Any]]) -> Progra
 
 def _of_layout(layout: Layout) -> tuple[Any, tuple[int, ...]]:
     if layout.parts is None:
-        form = layout.dtype, tuple(map(_AT_MOST_TWO, layout.shape)), layout.conj, layout.neg
-        layout.parts = _text(form), layout.shape + layout.stride
+        template = layout.dtype, tuple(map(_AT_MOST_TWO, layout.shape)), layout.conj, layout.neg
+        layout.parts = _text(template), layout.shape + layout.stride
     return layout.parts
 
 
@@ -91,12 +91,12 @@ def _of_signature(signature: Signature) -> tuple[Any, tuple[int, ...]]:
         return signature.parts
     integers: list[int] = []
 
-    def form_of(item: Any) -> Any:
+    def template_of(item: Any) -> Any:
         if item.__class__ is Layout:
-            form, own = _of_layout(item)
+            template, own = _of_layout(item)
             integers.extend(own)
-            return form
-        return [form_of(each) for each in item] if isinstance(item, (tuple, list)) else item
+            return template
+        return [template_of(each) for each in item] if isinstance(item, (tuple, list)) else item
 
     def masked(item: Any) -> Any:
         if item.__class__ is int:
@@ -105,11 +105,17 @@ def _of_signature(signature: Signature) -> tuple[Any, tuple[int, ...]]:
         return [masked(each) for each in item] if isinstance(item, (tuple, list)) else item
 
     operator, arguments = signature.operator, list(signature.arguments)
-    layouts = form_of(signature.operands), form_of(signature.returns)
+    layouts = template_of(signature.operands), template_of(signature.returns)
     for position in _size_positions(operator):
         arguments[position] = masked(arguments[position])
-    form = operator.op.name(), signature.default_dtype, signature.flags.digest, layouts, arguments
-    signature.parts = repr(form), tuple(integers)
+    template = (
+        operator.op.name(),
+        signature.default_dtype,
+        signature.flags.digest,
+        layouts,
+        arguments,
+    )
+    signature.parts = repr(template), tuple(integers)
     return signature.parts
 
 

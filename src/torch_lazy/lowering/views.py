@@ -1,7 +1,7 @@
-"""Reads and writes through windows, as reshapes, permutes, slices and scatters.
+"""Reads and writes through views, as reshapes, permutes, slices and scatters.
 
 `as_strided` is never used: it depends on how a compiler lays a value out, and it blocks fusion. A
-window that slices cannot express, or whose offset is an input, is gathered by computed indices.
+view that slices cannot express, or whose offset is an input, is gathered by computed indices.
 """
 
 from dataclasses import dataclass, field
@@ -23,37 +23,37 @@ class Contents:
     reads: dict[tuple[Layout, int | Value], Value] = field(default_factory=dict)
 
 
-def read(b: Builder, contents: Contents, window: Layout, offset: int | Value) -> Value:
-    if window is contents.layout:
+def read(b: Builder, contents: Contents, view: Layout, offset: int | Value) -> Value:
+    if view is contents.layout:
         return contents.value
-    if not window.numel:
-        return b.full(window.shape, 0, window.dtype)
-    if (window, offset) not in contents.reads:
-        contents.reads[window, offset] = _read(b, contents, window, offset)
-    return contents.reads[window, offset]
+    if not view.numel:
+        return b.full(view.shape, 0, view.dtype)
+    if (view, offset) not in contents.reads:
+        contents.reads[view, offset] = _read(b, contents, view, offset)
+    return contents.reads[view, offset]
 
 
-def _read(b: Builder, contents: Contents, window: Layout, offset: int | Value) -> Value:
-    value = _elements(b, contents, window.dtype)
-    box = _box(contents, window, offset, value.shape[0])
+def _read(b: Builder, contents: Contents, view: Layout, offset: int | Value) -> Value:
+    value = _elements(b, contents, view.dtype)
+    box = _box(contents, view, offset, value.shape[0])
     if box is None:
-        value = b.call(aten.index.Tensor, value, [_addresses(b, window, offset)])
+        value = b.call(aten.index.Tensor, value, [_addresses(b, view, offset)])
     else:
         value = b.reshape(value, [size for size, *_ in box])
         for dim, (_, start, count, step) in enumerate(box):
             value = b.slice(value, dim, start, count, step)
-    return b.expand(_apply_bits(b, _unflattened(b, value, window), window), window.shape)
+    return b.expand(_apply_bits(b, _unflattened(b, value, view), view), view.shape)
 
 
 def _box(
-    contents: Contents, window: Layout, offset: int | Value, total: int
+    contents: Contents, view: Layout, offset: int | Value, total: int
 ) -> list[tuple[int, int, int, int]] | None:
     """In the buffer's own shape if that will do: a compiler sees through slices, not reshapes."""
     if isinstance(offset, Value):
         return None
     own = contents.layout
-    rows = [own.stride[d] for d in own.axes] if own.dtype is window.dtype else []
-    return window.grid(total, offset, rows) or window.grid(total, offset)
+    rows = [own.stride[d] for d in own.axes] if own.dtype is view.dtype else []
+    return view.grid(total, offset, rows) or view.grid(total, offset)
 
 
 def _unflattened(b: Builder, elements: Value, layout: Layout) -> Value:
@@ -64,19 +64,19 @@ def _unflattened(b: Builder, elements: Value, layout: Layout) -> Value:
 
 
 def write(
-    b: Builder, contents: Contents, window: Layout, offset: int | Value, new: Value
+    b: Builder, contents: Contents, view: Layout, offset: int | Value, new: Value
 ) -> Contents:
-    """The contents after `new` is stored through a window that repeats no element."""
-    if not window.numel:
+    """The contents after `new` is stored through a view that repeats no element."""
+    if not view.numel:
         return contents
-    new = _apply_bits(b, new, window)
-    if window.dense and window.nbytes == contents.layout.nbytes:
-        return Contents(new, Layout(window.dtype, window.shape, window.stride))
-    new = b.permute(new, _storage_order(window))
-    value = _elements(b, contents, window.dtype)
-    box = _box(contents, window, offset, value.shape[0])
+    new = _apply_bits(b, new, view)
+    if view.dense and view.nbytes == contents.layout.nbytes:
+        return Contents(new, Layout(view.dtype, view.shape, view.stride))
+    new = b.permute(new, _storage_order(view))
+    value = _elements(b, contents, view.dtype)
+    box = _box(contents, view, offset, value.shape[0])
     if box is None:
-        addresses = _addresses(b, window, offset)
+        addresses = _addresses(b, view, offset)
         value = b.call(aten.index_put.default, value, [addresses], b.reshape(new, addresses.shape))
     else:
         nested = [b.reshape(value, [size for size, *_ in box])]
@@ -86,9 +86,9 @@ def write(
         for dim, (_, start, _, step) in reversed(list(enumerate(box))):
             value = b.replace_slice(nested[dim], value, dim, start, step)
     value = b.flatten(value)
-    if window.dtype is contents.layout.dtype:
+    if view.dtype is contents.layout.dtype:
         return Contents(_unflattened(b, value, contents.layout), contents.layout)
-    if contents.layout.nbytes % window.dtype.itemsize:
+    if contents.layout.nbytes % view.dtype.itemsize:
         whole = _elements(b, contents, torch.uint8)
         value = b.replace_slice(whole, _reinterpret(b, value, torch.uint8), 0, 0)
     return Contents(value, Layout.flat(contents.layout.nbytes, value.dtype))
@@ -126,20 +126,20 @@ def _packed(b: Builder, value: Value) -> Value:
     return b.call(aten.clone.default, value, memory_format=torch.contiguous_format)
 
 
-def _addresses(b: Builder, window: Layout, offset: int | Value) -> Value:
-    """Where each distinct element of the window lies in the storage, outermost dimension first."""
+def _addresses(b: Builder, view: Layout, offset: int | Value) -> Value:
+    """Where each distinct element of the view lies in the storage, outermost dimension first."""
     addresses = offset if isinstance(offset, Value) else b.full((1,), offset, torch.int64)
     addresses = b.reshape(addresses, (1,))
-    for i, d in enumerate(window.axes):
-        size, stride = window.shape[d], window.stride[d]
+    for i, d in enumerate(view.axes):
+        size, stride = view.shape[d], view.stride[d]
         steps = b.call(aten.arange.default, size, device=HOST)
         steps = steps if stride == 1 else b.call(aten.mul.Tensor, steps, stride)
-        steps = b.reshape(steps, (size, *[1] * (len(window.axes) - i - 1)))
+        steps = b.reshape(steps, (size, *[1] * (len(view.axes) - i - 1)))
         addresses = b.call(aten.add.Tensor, addresses, steps)
     return addresses
 
 
-def _apply_bits(b: Builder, value: Value, window: Layout) -> Value:
-    if window.conj:
+def _apply_bits(b: Builder, value: Value, view: Layout) -> Value:
+    if view.conj:
         value = b.call(aten._conj_physical.default, value)
-    return b.call(aten.neg.default, value) if window.neg else value
+    return b.call(aten.neg.default, value) if view.neg else value

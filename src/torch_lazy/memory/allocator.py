@@ -1,4 +1,4 @@
-"""Large buffers on the CPU, kept from one compiled run for the next.
+"""A caching allocator: large buffers on the CPU, kept from one compiled run for the next.
 
 malloc hands a large block back to the system once it is freed, and each page of the next one then
 faults. That can take as long as the loop that fills it.
@@ -23,7 +23,7 @@ OWN_MAPPING_BYTES = 32 << 20
 _libc = ctypes.CDLL(None)
 
 _buffers: list[torch.Tensor] = []
-"""The latest large ones, oldest first. One that no other tensor is on any more is a spare.
+"""The latest large ones, oldest first. One that no other tensor is on any more is unused.
 
 So whatever keeps such memory must hold a tensor: a storage or an address is not enough. The tape's
 lock guards the list.
@@ -48,7 +48,7 @@ def arena(nbytes: int) -> torch.Tensor:
 
 
 def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """A new buffer displaces as many bytes of spares, so these never add to the buffers' peak."""
+    """A new buffer displaces as many bytes of unused ones, which so never add to the peak."""
     numel = math.prod(shape)
     if numel * dtype.itemsize < MIN_BYTES:
         return empty_strided_cpu(shape, stride, dtype)
@@ -84,7 +84,7 @@ def trim_heap() -> None:
 
 
 def release(nbytes: float = math.inf) -> None:
-    """Free spares, oldest first, until that many bytes are free or none is left."""
+    """Free unused buffers, oldest first, until that many bytes are free or none is left."""
     if nbytes < MIN_BYTES:
         return
     kept = []

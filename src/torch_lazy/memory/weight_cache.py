@@ -1,4 +1,4 @@
-"""Forms derived from a tensor, such as a packed filter, kept for as long as nothing writes it.
+"""Packed or cast weights, kept for as long as nothing writes the tensor that they come from.
 
 A buffer's data is written by the interpreter, a compiled run, a fallback or a collective, and each
 calls `forget` first. Any other tensor may change unseen, so nothing is kept for it. The tape's lock
@@ -21,7 +21,7 @@ _inputs: Sequence[Any] = ()
 _runs = 0
 
 
-class _Forms:
+class _Cached:
     def __init__(self, tensor: torch.Tensor) -> None:
         identity, known = id(tensor), _known
         self.watch = weakref.ref(tensor, lambda _: known.pop(identity, None))
@@ -31,7 +31,7 @@ class _Forms:
         self.nbytes = 0
 
 
-_known: dict[int, _Forms] = {}
+_known: dict[int, _Cached] = {}
 """By the tensor's `id`."""
 
 
@@ -45,23 +45,23 @@ def run_on(inputs: Sequence[Any], function: Callable[..., Any], *args: Any) -> A
         _inputs = before
 
 
-def form_of(
+def packed(
     tensor: torch.Tensor, key: Hashable, make: Callable[[], torch.Tensor]
 ) -> torch.Tensor | None:
     """What `make` gives, or None unless the tensor has been unchanged since an earlier run."""
-    forms = _known.get(id(tensor))
-    if forms is None and any(each is tensor for each in _inputs):
-        _known[id(tensor)] = _Forms(tensor)
-    if forms is None or forms.first_run == _runs:
+    cached = _known.get(id(tensor))
+    if cached is None and any(each is tensor for each in _inputs):
+        _known[id(tensor)] = _Cached(tensor)
+    if cached is None or cached.first_run == _runs:
         return None
-    if key not in forms.by_key and bytes_kept() + tensor.nbytes <= MAX_BYTES:
-        if (form := make()) is tensor:  # Keeping that would keep it alive.
-            return form
-        forms.by_key[key] = None
-        if bytes_of(form) <= min(MAX_GROWTH * tensor.nbytes, MAX_BYTES - bytes_kept()):
-            forms.by_key[key] = form
-            forms.nbytes += bytes_of(form)
-    return forms.by_key.get(key)
+    if key not in cached.by_key and bytes_kept() + tensor.nbytes <= MAX_BYTES:
+        if (made := make()) is tensor:  # Keeping that would keep it alive.
+            return made
+        cached.by_key[key] = None
+        if bytes_of(made) <= min(MAX_GROWTH * tensor.nbytes, MAX_BYTES - bytes_kept()):
+            cached.by_key[key] = made
+            cached.nbytes += bytes_of(made)
+    return cached.by_key.get(key)
 
 
 def bytes_kept() -> int:

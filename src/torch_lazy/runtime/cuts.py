@@ -61,8 +61,8 @@ def cut(tape: Tape, executor: Hooks, cause: str, site: str | None = None) -> Non
     with lock:
         # It repeats if a signal's handler returns, or one or a finalizer records meanwhile.
         while tape.code:
-            if tape.arrivals:
-                futures.land_inputs(tape)
+            if tape.pending_writes:
+                futures.wait_for_inputs(tape)
             site = site or user_line()
             start = time.perf_counter()
             events.current.seconds["recording"] += start - (tape.started or start)
@@ -112,13 +112,13 @@ def raise_lack_of_memory(tape: Tape) -> None:
 def _run_somehow(
     entry: Entry, tape: Tape, backend: Backend | None, executor: Hooks
 ) -> Compiled | None:
-    """Gives the compiled form that produced the results, if one did."""
+    """Gives the executable that produced the results, if one did."""
     if backend is None:
         _interpret(entry, tape)
         return None
     compiled = None
     try:
-        compiled = policy.compiled_form(entry, tape, backend, executor)
+        compiled = policy.executable_for(entry, tape, backend, executor)
         start = time.perf_counter()
         has_run = compiled is not None and _run(compiled, entry, tape, backend, executor)
     except Warning:
@@ -130,7 +130,11 @@ def _run_somehow(
         _interpret(entry, tape)
     if entry.trial is not None:  # Its time says nothing about either side.
         return compiled if has_run and entry.trial[0].mismatch is None else None
-    if (entry.race or entry.is_candidate) and (has_run or compiled is None) and not tape.done:
+    if (
+        (entry.speed_check or entry.is_candidate)
+        and (has_run or compiled is None)
+        and not tape.done
+    ):
         policy.after_run(entry, time.perf_counter() - start, backend, executor)
     return compiled if has_run else None
 
@@ -171,9 +175,9 @@ def _recover(
 ) -> None:
     """Compiling or running raised. Get the results from the interpreter, and then report it."""
     is_shared = compiled is not None and compiled.plan.fit is not None
-    standing = entry.family.standing if is_shared else entry.standing
+    compile_state = entry.family.compile_state if is_shared else entry.compile_state
     if isinstance(error, InputsLost):
-        standing.give_up()
+        compile_state.give_up()
         raise error
     if not entry.describes(tape):
         return  # A handler changed the tape under us, and the cut starts again.
@@ -184,7 +188,7 @@ def _recover(
     failure = _interpret(entry, tape)
     if is_short or (failure is not None and compiled is not None):
         return  # The machine or the data was at fault, not the backend.
-    standing.give_up()
+    compile_state.give_up()
     jobs.note_failure(entry, error)
     if config.compile == "blocking" and not isinstance(error, BackendUnavailable):
         raise error

@@ -53,7 +53,7 @@ class Span:
 
 
 @dataclass(slots=True)
-class Journal:
+class EventLog:
     first_graph: int
     """Graphs are numbered as they are met; those from this one on are new."""
     steps: int = 0
@@ -67,7 +67,7 @@ class Journal:
 
 
 next_graph = 1
-current = Journal(next_graph)
+current = EventLog(next_graph)
 
 listeners: list[Callable[[str, str, str], None]] = []
 """Told the kind, cause and line of each event once it is over. They may raise."""
@@ -76,7 +76,7 @@ listeners: list[Callable[[str, str, str], None]] = []
 @metrics.on_reset
 def _start_anew() -> None:
     global current
-    current = Journal(next_graph)
+    current = EventLog(next_graph)
 
 
 def number_graph() -> int:

@@ -21,7 +21,7 @@ from torch_lazy.runtime.execute import futures
 from torch_lazy.runtime.execute.backend_data import fetch
 from torch_lazy.runtime.postpone import postponing
 from torch_lazy.trace.storage import pool
-from torch_lazy.trace.storage.buffer import Buffer, Failure, Resident, buffer_of
+from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure, buffer_of
 from torch_lazy.trace.tape import Tape, lock, tape_for, tapes
 
 _steps = metrics.counter("MarkStep")
@@ -193,32 +193,32 @@ def wait_for(chosen: Sequence[Tape]) -> None:
     """Wait for the graphs that have been cut on these tapes, and raise if one failed."""
     hardware.synchronize()
     with lock:
-        if futures.under_way:
-            futures.land_all(lambda flight: flight.awaited)
+        if futures.outstanding:
+            futures.wait_for_all(lambda future: future.awaited)
         for tape in chosen:
-            if residents := list(tape.in_flight):
-                tape.in_flight.clear()
+            if results := list(tape.unawaited):
+                tape.unawaited.clear()
                 with events.span("waiting"):
-                    for resident in residents:
-                        resident.backend.wait(resident.data)
+                    for held in results:
+                        held.backend.wait(held.data)
             cuts.raise_failure(tape)
 
 
-def read(buffer: Buffer, window: futures.Window) -> torch.Tensor:
-    """The buffer's data on the host, with that window up to date. Hold the lock while using it."""
+def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
+    """The buffer's data on the host, with that view up to date. Hold the lock while using it."""
     global reads
     reads += 1
     tape = tapes[buffer.ordinal]
     if buffer.data is None:
         cut(tape, events.READ)
-    if tape.arrivals:
-        futures.land_buffer(buffer, [window])
+    if tape.pending_writes:
+        futures.wait_for_buffer(buffer, [view])
     cuts.raise_failure(tape)
     data = buffer.data
     if isinstance(data, Failure):
         raise data.error()
     assert data is not None
-    if not isinstance(data, Resident):
+    if not isinstance(data, BackendData):
         return data
     with events.span("waiting"):
         return fetch(data, buffer.layout)

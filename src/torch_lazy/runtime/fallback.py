@@ -8,24 +8,24 @@ import torch
 
 from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy._torch.tensors import set_window, storage_identity
+from torch_lazy._torch.tensors import set_view, storage_identity
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import hardware, weight_cache
 from torch_lazy.runtime import events, executor
-from torch_lazy.runtime.execute.backend_data import bring_home
+from torch_lazy.runtime.execute.backend_data import copy_to_host
 from torch_lazy.trace.ops import op_tables
 from torch_lazy.trace.ops.operator import Operator
 from torch_lazy.trace.ops.placement import device_of
 from torch_lazy.trace.source_lines import user_line
-from torch_lazy.trace.storage.buffer import Resident, adopt, buffer_of, is_lazy, window_on
+from torch_lazy.trace.storage.buffer import BackendData, adopt, buffer_of, is_lazy, view_on
 from torch_lazy.trace.storage.layout import HOST, Layout
 from torch_lazy.trace.tape import lock, tapes
 
 
 def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
     """The lazy tensor's own memory, up to date. It is valid while the tape's lock is held."""
-    layout, offset = window = Layout.of(tensor), int(tensor.storage_offset())
-    return layout.window(executor.read(buffer_of(tensor), window), offset)
+    layout, offset = view = Layout.of(tensor), int(tensor.storage_offset())
+    return layout.view(executor.read(buffer_of(tensor), view), offset)
 
 
 def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
@@ -47,8 +47,8 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         buffer = buffer_of(value)
         if buffer.slot >= 0:
             executor.cut(tapes[buffer.ordinal], name)
-        if writes and isinstance(buffer.data, Resident):
-            buffer.data = bring_home(buffer.data, buffer.layout)
+        if writes and isinstance(buffer.data, BackendData):
+            buffer.data = copy_to_host(buffer.data, buffer.layout)
         pairs.append((value, hardware_view(value)))
         weight_cache.forget([buffer.data])
         return pairs[-1][1]
@@ -63,7 +63,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
                 return lazy
         for lazy, real in pairs if value.layout is torch.strided else ():
             if storage_identity(value) == storage_identity(real):
-                return window_on(
+                return view_on(
                     lazy.untyped_storage(), Layout.of(value), int(value.storage_offset())
                 )
         # A custom op may keep the tensor that it returns.
@@ -100,5 +100,5 @@ def _follow_resize(lazy: torch.Tensor, real: torch.Tensor) -> None:
     buffer, nbytes = buffer_of(lazy), real.untyped_storage().nbytes()
     if nbytes > buffer.layout.nbytes:
         buffer.layout = Layout.flat(nbytes, real.dtype)
-        buffer.data = buffer.layout.window(real, 0)
-    set_window(lazy, buffer.fitted(lazy.untyped_storage()), *geometry)
+        buffer.data = buffer.layout.view(real, 0)
+    set_view(lazy, buffer.fitted(lazy.untyped_storage()), *geometry)

@@ -30,7 +30,7 @@ def pack(tape: Tape, operands: Iterable[Buffer]) -> None:
         isinstance(each, Signature) and each.operator.family in _COPIES for each in ops
     ):
         return
-    futures.land_inputs(tape)
+    futures.wait_for_inputs(tape)
     with HeldInterrupt() as interrupt, bare_kernels(), no_overrides():
         tape.release_shells()
         program = Program(tape.code)

@@ -11,7 +11,7 @@ from torch_lazy.backends.registry import current_backend
 from torch_lazy.graph import Graph
 from torch_lazy.graph.dot import to_dot
 from torch_lazy.graph.passes.partition import partition
-from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.lowering.subprogram import Subprogram
 from torch_lazy.runtime import events, executor
 from torch_lazy.runtime.execute import futures
 from torch_lazy.trace.program import Program
@@ -21,7 +21,7 @@ from torch_lazy.trace.tape import lock, tapes
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    snapshot: Snapshot
+    subprogram: Subprogram
     """Its outputs are the tensors' buffers, in order."""
     device: torch.device
     buffers: list[Buffer | None]
@@ -45,9 +45,9 @@ def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
     with lock:
         if tape.done:
             executor.cut(tape, events.SYNCHRONIZE)
-        futures.land_inputs(tape)
+        futures.wait_for_inputs(tape)
         for tensor in tensors:
-            futures.land_buffer(buffer_of(tensor))
+            futures.wait_for_buffer(buffer_of(tensor))
         tape.release_shells()
         program = Program(tape.code)
         layouts, data = list(program.layouts), dict(tape.values)
@@ -60,22 +60,22 @@ def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
                 layouts.append(buffer.layout)
                 buffers.append(buffer)
         outputs = [slots[buffer_of(tensor)] for tensor in tensors]
-        snapshot = Snapshot(program.producers(outputs), layouts, tape.numbers, outputs)
-    inputs = snapshot.inputs
-    return Pending(snapshot, device, [buffers[i] for i in inputs], [data[i] for i in inputs])
+        subprogram = Subprogram(program.producers(outputs), layouts, tape.numbers, outputs)
+    inputs = subprogram.inputs
+    return Pending(subprogram, device, [buffers[i] for i in inputs], [data[i] for i in inputs])
 
 
-def graph_text(snapshot: Snapshot, form: str) -> str:
+def graph_text(subprogram: Subprogram, format: str) -> str:
     """The graph as "text", as "dot", or as the current "backend" would see it."""
     # Its tracer takes a second to import.
     from torch_lazy.graph.passes.decompose import decompose
 
     with no_user_modes():
-        graph: Graph = snapshot.graph()
+        graph: Graph = subprogram.graph()
         backend = current_backend()
-        if form == "dot":
+        if format == "dot":
             return to_dot(graph)
-        if form == "text" or backend is None:
+        if format == "text" or backend is None:
             return str(graph)
         graph = decompose(graph, backend.decompositions(), backend.supports)
         parts = partition(graph, backend.supports)

@@ -15,7 +15,7 @@ from torch_lazy.trace.tape import DEAD, Tape
 @contextlib.contextmanager
 def postponing(tape: Tape, wanted: Callable[[Buffer], bool]) -> Iterator[None]:
     """Within this, a cut treats the new results that are not `wanted` as dead."""
-    futures.land_inputs(tape)
+    futures.wait_for_inputs(tape)
     tape.release_shells()
     program = Program(tape.code)
     # What rests on ops that were postponed before runs now, or the tape could grow for ever.

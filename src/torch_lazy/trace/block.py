@@ -14,10 +14,10 @@ Step: TypeAlias = tuple[Signature, tuple[Any, ...]]
 """An op, and for each operand its slot, or None if it is no tensor."""
 
 
-class Body:
+class Block:
     """In `code` it is followed by its inputs' slots and its padding. Its results take new slots.
 
-    Its own slots count the inputs first and then the results. Equal bodies are the same object,
+    Its own slots count the inputs first and then the results. Equal blocks are the same object,
     since the graph's key compares them by identity.
     """
 
@@ -35,16 +35,16 @@ class Body:
         """It takes as much of `code` as its ops would, since a tape's limit is on that length."""
 
 
-_bodies: WeakValueDictionary[tuple[int, tuple[Step, ...]], Body] = WeakValueDictionary()
+_blocks: WeakValueDictionary[tuple[int, tuple[Step, ...]], Block] = WeakValueDictionary()
 
 
-def body_for(input_count: int, steps: Iterable[Step]) -> Body:
+def block_for(input_count: int, steps: Iterable[Step]) -> Block:
     key = input_count, tuple(steps)
-    return _bodies.setdefault(key, Body(*key))
+    return _blocks.setdefault(key, Block(*key))
 
 
 class Kept:
-    """Results of one body's call that only a later body will read, such as saved activations.
+    """Results of one block's call that only a later block will read, such as saved activations.
 
     They have no tensors, and no buffers either unless the tape is cut while this is alive.
     """
@@ -53,11 +53,11 @@ class Kept:
 
     def __init__(self, places: Sequence[int], layouts: Sequence[Layout]) -> None:
         self.places = places
-        """Which of the body's results they are."""
+        """Which of the block's results they are."""
         self.layouts = layouts
-        """Of all the body's results."""
+        """Of all the block's results."""
         self.first_slot = -1
-        """Of the body's first result."""
+        """Of the block's first result."""
         self.buffers: dict[int, Buffer] | None = None
         """By place."""
 

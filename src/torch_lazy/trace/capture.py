@@ -11,7 +11,7 @@ import torch
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.trace import source_lines
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.storage.buffer import Buffer, Failure, buffer_of, window_on
+from torch_lazy.trace.storage.buffer import Buffer, Failure, buffer_of, view_on
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape, lock
 
@@ -24,7 +24,7 @@ _NO_DATA = Failure(NotRepeatable, "it needs a tensor's values")
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class RandomOp:
     tensor: torch.Tensor
     make: Callable[[], torch.Tensor]
     state: bytes
@@ -35,7 +35,7 @@ class Capture:
     """What was recorded within `capturing`."""
 
     def __init__(self, rng_state: Callable[[], torch.Tensor]) -> None:
-        self.draws: list[Draw] = []
+        self.draws: list[RandomOp] = []
         self.program = Program(())
         self.numbers: list[Any] = []
         self.lines: list[str] = []
@@ -55,7 +55,7 @@ class Capture:
         state = self._state()
         tensor = make()
         buffer_of(tensor).data = _NO_DATA
-        self.draws.append(Draw(tensor, make, state))
+        self.draws.append(RandomOp(tensor, make, state))
         self._states_agree &= state == self._expected_state
         self._expected_state = self._state()
         return tensor
@@ -83,7 +83,7 @@ def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor laid out like this one, on a buffer of its own that has no data."""
     real = buffer_of(tensor)
     storage = Buffer(real.layout, real.device, _NO_DATA).new_storage()
-    return window_on(storage, Layout.of(tensor), int(tensor.storage_offset()))
+    return view_on(storage, Layout.of(tensor), int(tensor.storage_offset()))
 
 
 def _refuse_cut() -> None:

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import Kernel
 from torch_lazy.trace import recorder, source_lines
-from torch_lazy.trace.block import Body, body_for
+from torch_lazy.trace.block import Block, block_for
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.storage.buffer import Buffer, buffers_of
 from torch_lazy.trace.storage.pool import take
 from torch_lazy.trace.tape import Tape, tapes
 
-BODIES_PER_OP = 64
+BLOCKS_PER_OP = 64
 
 _dtype_of, _shape_of, _ordinal_of = map(attrgetter, ("dtype", "shape", "ordinal"))
 
@@ -30,7 +30,7 @@ class Batcher:
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self._bodies: dict[Any, tuple[Body, source_lines.Lines] | None] = {}
+        self._blocks: dict[Any, tuple[Block, source_lines.Lines] | None] = {}
 
     def record(
         self, tensors: Sequence[list[Tensor]], scalars: Sequence[list[Any]]
@@ -55,30 +55,30 @@ class Batcher:
             *map(type, chain.from_iterable(scalars)),
         )
         try:
-            known = self._bodies[key]
+            known = self._blocks[key]
         except KeyError:
-            if len(self._bodies) >= BODIES_PER_OP:
-                self._bodies.clear()
+            if len(self._blocks) >= BLOCKS_PER_OP:
+                self._blocks.clear()
             is_one_device = len(set(map(_ordinal_of, buffers))) == 1
-            known = self._bodies[key] = self._body(tensors, scalars) if is_one_device else None
+            known = self._blocks[key] = self._block(tensors, scalars) if is_one_device else None
         if known is None or _writes_a_shared_buffer(known[0], buffers):
             return None
-        body, lines = known
+        block, lines = known
         ordinal = buffers[0].ordinal
         tape = tapes[ordinal]
         if len(tape.code) > tape.limit:
             Tape.when_full(tape)
         offsets = (map(Tensor.storage_offset, each) for each in tensors)
         numbers = list(chain.from_iterable(zip(*offsets, *scalars, strict=True)))
-        shells = [take(ordinal, layout) for layout in body.results]
+        shells = [take(ordinal, layout) for layout in block.results]
         results = [shell.tensor.data for shell in shells]
-        tape.append_body(body, buffers, numbers, lines, dict(enumerate(shells)), None, None, ())
-        body.steps[0][0].counter.value += len(body.steps)
+        tape.append_block(block, buffers, numbers, lines, dict(enumerate(shells)), None, None, ())
+        block.steps[0][0].counter.value += len(block.steps)
         return results
 
-    def _body(
+    def _block(
         self, tensors: Sequence[list[Tensor]], scalars: Sequence[list[Any]]
-    ) -> tuple[Body, source_lines.Lines] | None:
+    ) -> tuple[Block, source_lines.Lines] | None:
         calls = len(tensors[0])
         find = recorder.signature_finder(self._kernel)
         signatures: list[Any] = list(map(find, zip(*tensors, *scalars, strict=True)))
@@ -86,8 +86,8 @@ class Batcher:
             return None
         slots = zip(*(count(i * calls) for i in range(len(tensors))), strict=False)
         padded = ((*each, *[None] * len(scalars)) for each in slots)
-        body = body_for(calls * len(tensors), zip(signatures, padded, strict=False))
-        return body, source_lines.Lines([None] * calls, [])
+        block = block_for(calls * len(tensors), zip(signatures, padded, strict=False))
+        return block, source_lines.Lines([None] * calls, [])
 
 
 def _is_plain(signature: Signature | None) -> bool:
@@ -96,7 +96,7 @@ def _is_plain(signature: Signature | None) -> bool:
     return signature.result is not None or signature.only_updates_first
 
 
-def _writes_a_shared_buffer(body: Body, buffers: list[Buffer]) -> bool:
+def _writes_a_shared_buffer(block: Block, buffers: list[Buffer]) -> bool:
     """The written ones come first."""
-    written = set(buffers[: len(body.written)])
-    return len(written) < len(body.written) or not written.isdisjoint(buffers[len(written) :])
+    written = set(buffers[: len(block.written)])
+    return len(written) < len(block.written) or not written.isdisjoint(buffers[len(written) :])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from torch_lazy.trace.block import Body
+from torch_lazy.trace.block import Block
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.storage.layout import Layout
 
@@ -69,13 +69,13 @@ class Program:
         return sum([layout.nbytes for layout in self.layouts])
 
     def _decode(self, items: Iterator[Any]) -> Iterator[tuple[Signature, list[Any]]]:
-        """Each op and its operands' slots, with bodies spelled out. It notes the inputs too."""
+        """Each op and its operands' slots, with blocks spelled out. It notes the inputs too."""
         for item in items:
             first = len(self.layouts)
             if isinstance(item, Layout):
                 self.inputs.append(first)
                 self.layouts.append(item)
-            elif isinstance(item, Body):
+            elif isinstance(item, Block):
                 outer = [*islice(items, item.input_count), *range(first, first + len(item.results))]
                 deque(islice(items, len(item.padding)), maxlen=0)
                 for signature, slots in item.steps:

@@ -80,11 +80,11 @@ class Recorder:
                 return arguments[0]
             return self._record_general(signature, arguments, buffers, numbers)
         mode = _in_inference_mode()
-        if home := signature.homes[mode]:
-            shell = home.pop()
+        if free_list := signature.free_lists[mode]:
+            shell = free_list.pop()
         else:
             shell = take(signature.ordinal, signature.result)
-            signature.homes[mode] = shell.home
+            signature.free_lists[mode] = shell.free_list
         tensor = shell.tensor.data
         tape.append(signature, buffers, numbers, (shell,))
         return tensor

@@ -16,7 +16,7 @@ import torch
 
 from torch_lazy import metrics
 from torch_lazy.config import PACKAGE_DIR
-from torch_lazy.trace.block import Body
+from torch_lazy.trace.block import Block
 
 MAX_BRANCHES = 200_000
 UNKNOWN = "<unknown>:0"
@@ -33,7 +33,7 @@ class Branch:
         self.latest: Branch | None = None
         """The successor that was taken last."""
         self.others: dict[Any, Branch] | None = None
-        """By signature, the other successors. By body, the branch of its last op."""
+        """By signature, the other successors. By block, the branch of its last op."""
 
     def find(self, signature: Any) -> "Branch | None":
         if self.latest is not None and self.latest.signature is signature:
@@ -43,7 +43,7 @@ class Branch:
 
 @dataclass(frozen=True, slots=True)
 class Lines:
-    """The user's lines for a body's ops. None stands for the line that the body is called from."""
+    """The user's lines for a block's ops. None stands for the line that calls the block."""
 
     each: list[str | None]
     failing: list[tuple[int, str | None]]
@@ -96,15 +96,15 @@ def turn(branch: Branch, signature: Any, line: str | None = None) -> Branch:
     return found
 
 
-def leap(branch: Branch, body: Body, lines: Lines) -> Branch:
-    """Follow all of a body's ops."""
-    if branch.others and (end := branch.others.get(body)):
+def leap(branch: Branch, block: Block, lines: Lines) -> Branch:
+    """Follow all of a block's ops."""
+    if branch.others and (end := branch.others.get(block)):
         return end
     end, here = branch, user_line()
-    for (signature, _), line in zip(body.steps, lines.each, strict=True):
+    for (signature, _), line in zip(block.steps, lines.each, strict=True):
         end = end.find(signature) or turn(end, signature, line or here)
     branch.others = branch.others or {}
-    branch.others[body] = end
+    branch.others[block] = end
     return end
 
 

@@ -12,10 +12,10 @@ import torch
 from torch_lazy.backends import topology
 from torch_lazy.memory import allocator
 from torch_lazy.trace import source_lines
-from torch_lazy.trace.block import Body, Kept
+from torch_lazy.trace.block import Block, Kept
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.storage import pool
-from torch_lazy.trace.storage.buffer import Buffer, Failure, Resident
+from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
 from torch_lazy.trace.storage.layout import Layout
 
 MAX_CODE_LENGTH = 60_000
@@ -36,9 +36,28 @@ class Tape:
     """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
 
     __slots__ = (
-        "arrivals", "before_release", "branch", "buffers", "code", "countdown", "device", "done",
-        "in_flight", "kept", "limit", "numbers", "replayed", "root", "shells", "sites", "stale",
-        "started", "step_site", "unraised", "uploaded", "values",
+        "before_release",
+        "branch",
+        "buffers",
+        "code",
+        "countdown",
+        "device",
+        "done",
+        "kept",
+        "limit",
+        "numbers",
+        "pending_writes",
+        "replayed",
+        "root",
+        "shells",
+        "sites",
+        "stale",
+        "started",
+        "step_site",
+        "unawaited",
+        "unraised",
+        "uploaded",
+        "values",
     )  # fmt: skip
 
     when_full: ClassVar[Callable[["Tape"], None]]
@@ -50,11 +69,11 @@ class Tape:
         """Each thread's first failure since it last read or waited."""
         self.stale: WeakKeyDictionary[Buffer, Failure] = WeakKeyDictionary()
         """Buffers that lost a write to such a failure, in the present optimizer step."""
-        self.in_flight: WeakSet[Resident] = WeakSet()
+        self.unawaited: WeakSet[BackendData] = WeakSet()
         """Results in a backend that nobody has waited for."""
         self.before_release: Callable[[], None] | None = None
         """Every cut starts by releasing the shells, so a capture stops cuts here."""
-        self.arrivals: dict[Buffer, list[Any]] = {}
+        self.pending_writes: dict[Buffer, list[Any]] = {}
         """What collectives have yet to write to each buffer."""
         self.clear()
 
@@ -77,7 +96,7 @@ class Tape:
         self.code: list[Any] = []
         """For an input, its layout. For an op, its signature, then the slot of each tensor operand.
 
-        A `Body` stands for many ops. Inputs and results take slots in order of appearance.
+        A `Block` stands for many ops. Inputs and results take slots in order of appearance.
         """
         self.numbers: list[Any] = []
         """What the key leaves out: for each operand, a tensor's offset or a scalar's value."""
@@ -144,9 +163,9 @@ class Tape:
             self.buffers += references
             signature.counter.value += 1
 
-    def append_body(
+    def append_block(
         self,
-        body: Body,
+        block: Block,
         operands: Sequence[Buffer],
         numbers: Iterable[Any],
         lines: source_lines.Lines,
@@ -155,7 +174,7 @@ class Tape:
         earlier: Kept | None,
         places: Sequence[int],
     ) -> None:
-        """Record a body's call on `operands`, followed by those `places` of an `earlier` one's.
+        """Record a block's call on `operands`, followed by those `places` of an `earlier` one's.
 
         Of its own results, some have shells, by place, and those in `keep` are read later.
         """
@@ -167,11 +186,11 @@ class Tape:
                 for buffer in buffers:
                     if buffer.slot < 0:
                         self._add_input(buffer)
-                entry: list[Any] = [body, *[buffer.slot for buffer in buffers]]
+                entry: list[Any] = [block, *[buffer.slot for buffer in buffers]]
                 if earlier and not made:
                     entry += map(earlier.first_slot.__add__, places)
-                entry += body.padding
-                for i in body.written:
+                entry += block.padding
+                for i in block.written:
                     if buffers[i].slot >= 0:
                         buffers[i].data = None
                 if lines.failing:
@@ -179,9 +198,11 @@ class Tape:
                     here = source_lines.user_line()
                     for position, line in lines.failing:
                         self.sites[first + position] = line or here, thread
-                branch = source_lines.leap(self._start() if before is None else before, body, lines)
+                branch = source_lines.leap(
+                    self._start() if before is None else before, block, lines
+                )
                 slot = len(self.buffers)
-                references = _ONE_DEAD * len(body.results)
+                references = _ONE_DEAD * len(block.results)
                 for place, shell in results.items():
                     shell.buffer.slot = slot + place
                 held = list(results.values())
@@ -223,9 +244,11 @@ class Tape:
             a.layout, a.data, a.slot, b.layout, b.data, b.slot = (
                 b.layout, b.data, b.slot, a.layout, a.data, a.slot,
             )  # fmt: skip
-            if self.arrivals:
+            if self.pending_writes:
                 other = {a: b, b: a}
-                self.arrivals = {other.get(x, x): each for x, each in self.arrivals.items()}
+                self.pending_writes = {
+                    other.get(x, x): each for x, each in self.pending_writes.items()
+                }
 
     def _add_input(self, buffer: Buffer) -> None:
         code, before = self.code, self.branch
@@ -245,11 +268,11 @@ class Tape:
                 kept.make_buffers(self.device, self.buffers)
         for shell in pool.in_use(self.shells):
             self.buffers[shell.buffer.slot] = ref(shell.buffer)
-            shell.home = None
+            shell.free_list = None
         held, self.shells = self.shells, []
         for shell in held:
-            if shell.home is not None:
-                shell.home.append(shell)
+            if shell.free_list is not None:
+                shell.free_list.append(shell)
 
     def has_poisoned_input(self) -> bool:
         return bool(self.stale) or Failure in map(type, self.values.values())
@@ -266,7 +289,7 @@ class Tape:
 
 
 def is_op(item: Any) -> bool:
-    """Whether an item of a tape's `code` is a signature or a body, and not a slot or an input."""
+    """Whether an item of a tape's `code` is a signature or a block, and not a slot or an input."""
     return item.__class__ is not int and item.__class__ is not Layout
 
 

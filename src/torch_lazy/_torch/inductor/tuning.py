@@ -14,7 +14,7 @@ from torch._inductor.lowering import lowerings
 from torch._inductor.utils import sympy_product
 
 _LARGE_BYTES = 1 << 19
-_MANY_PRODUCTS = 3
+_MANY_MATMULS = 3
 _MANY_COSTLY_CALLS = 3
 _COSTLY = frozenset({"atan2", "cos", "erf", "exp", "expm1", "log", "pow", "sin", "tan", "tanh"})
 _CORRECTLY_ROUNDED = frozenset(
@@ -67,7 +67,7 @@ def _can_fuse(scheduler: Any, a: Any, b: Any, *args: Any) -> bool:
 
 
 def _stores_early(scheduler: Any, *pair: Any) -> bool:
-    """Whether one loop would make a large result many products before the program does.
+    """Whether one loop would make a large result many matmuls before the program does.
 
     A checkpoint's recomputation reads what the forward pass reads, and would be moved up to it.
     """
@@ -75,8 +75,8 @@ def _stores_early(scheduler: Any, *pair: Any) -> bool:
     if second.has_aliasing_or_mutation() or not _writes_much([second]):
         return False
     start, end = first.min_order, second.max_order
-    products = sum(start < each.min_order < end for each in scheduler.nodes if each.is_extern())
-    return products >= _MANY_PRODUCTS
+    matmuls = sum(start < each.min_order < end for each in scheduler.nodes if each.is_extern())
+    return matmuls >= _MANY_MATMULS
 
 
 def _can_follow(scheduling: Any, first: Any, second: Any) -> bool:

@@ -24,11 +24,11 @@ from torch_lazy.backends.inductor.cuda.executable import Module, TritonExecutabl
 from torch_lazy.backends.inductor.passes.channels_last import with_channels_last
 from torch_lazy.backends.inductor.passes.decompositions import improved
 from torch_lazy.backends.inductor.passes.prepack import with_weights_prepared
-from torch_lazy.backends.inductor.passes.stencils import with_sweeps_out_of_place
+from torch_lazy.backends.inductor.passes.stencils import with_stencils_out_of_place
 from torch_lazy.backends.inductor.passes.workarounds import gets_wrong, reworded
 from torch_lazy.graph import Device, Graph, Node
-from torch_lazy.graph.passes.narrowing import with_products_narrowed
-from torch_lazy.graph.passes.sums import with_summed_products_joined
+from torch_lazy.graph.passes.narrowing import with_matmuls_narrowed
+from torch_lazy.graph.passes.sums import with_summed_matmuls_joined
 from torch_lazy.graph.sizes import sizes_at
 from torch_lazy.memory import hardware
 
@@ -120,7 +120,7 @@ def _build(graph: Graph) -> Built | Module:
             for value, stride in zip(graph.inputs, graph.input_strides, strict=True)
         ]
 
-    graph = with_sweeps_out_of_place(with_summed_products_joined(with_products_narrowed(graph)))
+    graph = with_stencils_out_of_place(with_summed_matmuls_joined(with_matmuls_narrowed(graph)))
     if gpu is not None:
         return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
     graph = with_channels_last(with_weights_prepared(graph))
@@ -129,9 +129,9 @@ def _build(graph: Graph) -> Built | Module:
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
     library = None if cpp is None else codegen.build_library(cpp)
-    product = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
+    gemm = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
     donations = dict(graph.donations)
-    return Built(bytecode, library, kernels, code.constants, code.guards, donations, product)
+    return Built(bytecode, library, kernels, code.constants, code.guards, donations, gemm)
 
 
 def _build_in_worker(graph: Graph, users: settings.Settings, chosen: dict[str, Any]) -> bytes:

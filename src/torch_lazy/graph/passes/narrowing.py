@@ -1,7 +1,7 @@
-"""Computing only the rows or columns of a matrix product that something reads.
+"""Computing only the rows or columns of a matmul that something reads.
 
 A classifier reads one token of its last layer, and a recurrent cell's gradient drops its input's
-half. Inductor sees through such a slice in a pointwise op, but not in a product or in attention.
+half. Inductor sees through such a slice in a pointwise op, but not in a matmul or in attention.
 """
 
 import math
@@ -37,7 +37,7 @@ _Needs = dict[str, _Part]
 """By argument, the part that a part of the result needs. Other arguments are needed whole."""
 
 
-def with_products_narrowed(graph: Graph) -> Graph:
+def with_matmuls_narrowed(graph: Graph) -> Graph:
     if graph.symbols:
         return graph
     narrowed = _find_parts(graph)
@@ -53,7 +53,7 @@ def with_products_narrowed(graph: Graph) -> Graph:
         part, needs = narrowed[node]
         arguments = _arguments(node)
         keys = {name: (arguments[name], need) for name, need in needs.items()}
-        if node.op in _PRODUCTS or any(key in parts for key in keys.values()):
+        if node.op in _MATMULS or any(key in parts for key in keys.values()):
             arguments |= {name: parts.get(key) or _cut_out(b, *key) for name, key in keys.items()}
             parts[next(values_in(node.results)), part] = _add_part(b, node, part, arguments)
     return b.rewritten(graph)
@@ -149,7 +149,7 @@ def _permute(arguments: dict[str, Any], part: _Part, result: Value) -> _Needs:
     return {"self": part._replace(dim=arguments["dims"][part.dim])}
 
 
-def _product(left: str, right: str) -> Callable[..., _Needs]:
+def _matmul(left: str, right: str) -> Callable[..., _Needs]:
     def rule(arguments: dict[str, Any], part: _Part, result: Value) -> _Needs:
         factors = {1: [right], 2: [left]}.get(len(result.shape) - part.dim, [left, right])
         addend = {name: x for name, x in arguments.items() if name not in (left, right)}
@@ -178,13 +178,13 @@ def _attention(arguments: dict[str, Any], part: _Part, result: Value) -> _Needs 
 
 
 _ELEMENTWISE = (aten._to_copy.default, aten.clone.default, aten.expand.default)
-_PRODUCTS: dict[Op, Callable[..., _Needs | None]] = {
-    aten.addmm.default: _product("mat1", "mat2"),
-    aten.bmm.default: _product("self", "mat2"),
-    aten.mm.default: _product("self", "mat2"),
+_MATMULS: dict[Op, Callable[..., _Needs | None]] = {
+    aten.addmm.default: _matmul("mat1", "mat2"),
+    aten.bmm.default: _matmul("self", "mat2"),
+    aten.mm.default: _matmul("self", "mat2"),
     **dict.fromkeys(ROW_WISE_ATTENTION, _attention),
 }
-_RULES = _PRODUCTS | {
+_RULES = _MATMULS | {
     aten._log_softmax.default: _along_other_dims,
     aten._softmax.default: _along_other_dims,
     aten.mean.dim: _along_other_dims,

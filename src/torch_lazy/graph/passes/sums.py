@@ -1,6 +1,6 @@
-"""A sum of thin matrix products as one product: a @ b + c @ d is [a c] @ [b; d].
+"""A sum of thin matmuls as one matmul: a @ b + c @ d is [a c] @ [b; d].
 
-That is the gradient of a weight which a loop uses in each turn. Term by term, each product and each
+That is the gradient of a weight which a loop uses in each turn. Term by term, each matmul and each
 addition makes a pass over the whole result, for few multiplications.
 """
 
@@ -23,12 +23,12 @@ _TRANSPOSED = (1, 0)
 _Factors = tuple[Value, Value]
 
 
-def with_summed_products_joined(graph: Graph) -> Graph:
+def with_summed_matmuls_joined(graph: Graph) -> Graph:
     if graph.symbols:
         return graph
     uses = collections.Counter([*graph.outputs, *(x for n in graph.nodes for x in n.operands)])
     sums: dict[Any, tuple[Value | None, list[_Factors]]] = {}
-    """The values that are thin products, added to one other value or to none."""
+    """The values that are thin matmuls, added to one other value or to none."""
     b = Builder.rewriting(graph)
     for node in graph.nodes:
         result: Any = node.results
@@ -75,8 +75,8 @@ def _joined(b: Builder, rest: Value | None, terms: list[_Factors]) -> Value:
     # In a gradient the left factor is a transpose, so this joins whole rows on both sides.
     left = _stacked(b, [b.permute(x, _TRANSPOSED) for x, _ in terms])
     right = _stacked(b, [y for _, y in terms])
-    product = b.call(aten.mm.default, b.permute(left, _TRANSPOSED), right)
-    return product if rest is None else b.call(aten.add.Tensor, rest, product)
+    matmul = b.call(aten.mm.default, b.permute(left, _TRANSPOSED), right)
+    return matmul if rest is None else b.call(aten.add.Tensor, rest, matmul)
 
 
 def _stacked(b: Builder, matrices: list[Value]) -> Value:

@@ -11,7 +11,7 @@ from torch_lazy._torch import dynamo
 from torch_lazy.device.module import get_rng_state, set_rng_state
 from torch_lazy.integrations.bridge.fragment import Fragment, Operands, placement
 from torch_lazy.trace.block import Kept
-from torch_lazy.trace.capture import Capture, Draw, NotRepeatable, capturing, stand_in
+from torch_lazy.trace.capture import Capture, NotRepeatable, RandomOp, capturing, stand_in
 from torch_lazy.trace.storage.buffer import Buffer, buffer_of
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape
@@ -33,13 +33,13 @@ def rehearsal(tape: Tape) -> Iterator[Capture]:
 
 
 class Backward:
-    """Keeps autograd's graph of the stand-ins, and captures a body per pattern of gradients.
+    """Keeps autograd's graph of the stand-ins, and captures a block per pattern of gradients.
 
-    The body for dense gradients of all outputs is captured at once. That shows what to save, and
-    that there will be a body to use: any gradients can be brought to that pattern.
+    The block for dense gradients of all outputs is captured at once. That shows what to save, and
+    that there will be a block to use: any gradients can be brought to that pattern.
     """
 
-    def __init__(self, forward: Fragment, argument_count: int, draws: Sequence[Draw]) -> None:
+    def __init__(self, forward: Fragment, argument_count: int, draws: Sequence[RandomOp]) -> None:
         values = forward.values
         self._forward = forward
         self._draws = {(x.state, Layout.of(x.tensor)): buffer_of(x.tensor) for x in draws}
@@ -107,7 +107,7 @@ class Backward:
         return fragment
 
     def new_kept(self) -> Kept:
-        return Kept(self._kept_places, self._forward.body.results)
+        return Kept(self._kept_places, self._forward.block.results)
 
     def record(self, saved: Operands, kept: Kept, tangents: Sequence[Any]) -> tuple[Any, ...]:
         """The gradients of `inputs`."""

@@ -57,7 +57,7 @@ class Variant:
         self._draws = [draw.make for draw in capture.draws]
         operands = [*given, *(draw.tensor for draw in capture.draws)]
         self._forward = forward = Fragment(capture, tape, operands, returned, {}, {})
-        self.size = max(len(forward.body.steps), MIN_OPS)
+        self.size = max(len(forward.block.steps), MIN_OPS)
         self._backward = None
         written, pinned = set(forward.written), set(forward.pinned)
         if any(each.requires_grad and each.is_leaf for each in forward.outputs.made):

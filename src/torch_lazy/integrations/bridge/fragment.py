@@ -12,7 +12,7 @@ from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import unchecked_view
 from torch_lazy.integrations.bridge.outputs import Outputs
 from torch_lazy.trace import source_lines
-from torch_lazy.trace.block import Kept, body_for
+from torch_lazy.trace.block import Kept, block_for
 from torch_lazy.trace.capture import Capture, NotRepeatable
 from torch_lazy.trace.storage.buffer import Buffer, buffer_of, buffers_of
 from torch_lazy.trace.storage.layout import Layout
@@ -43,7 +43,7 @@ class Operands:
 
 
 class Fragment:
-    """A body, with the numbers and the wiring of one capture.
+    """A block, with the numbers and the wiring of one capture.
 
     `values` are the stand-ins of all that a call handles: the operands that it is given, then the
     constants that it uploads, and then the new tensors that it makes.
@@ -58,7 +58,7 @@ class Fragment:
         earlier: Mapping[Buffer, int],
         same_as: Mapping[Buffer, Buffer],
     ) -> None:
-        """`earlier` gives the places of another body's results that it may read.
+        """`earlier` gives the places of another block's results that it may read.
 
         A buffer in `same_as` stands for the operand's that is given there.
         """
@@ -77,10 +77,10 @@ class Fragment:
             (each.signature, tuple(None if slot is None else own[slot] for slot in each.slots))
             for each in program.instructions
         )
-        self.body = body_for(len(program.inputs), steps)
-        if any(i >= len(picked) for i in self.body.written):
+        self.block = block_for(len(program.inputs), steps)
+        if any(i >= len(picked) for i in self.block.written):
             raise NotRepeatable("its backward pass writes to a saved tensor")
-        self.written = [self._picked[i] for i in self.body.written]
+        self.written = [self._picked[i] for i in self.block.written]
         """The operands that it writes."""
         self.results = {capture.live[s]: i for i, s in enumerate(results) if s in capture.live}
         """The places of the results that outlived the capture."""
@@ -99,7 +99,7 @@ class Fragment:
         self._positions: list[list[int]] = [[] for _ in self._offsets]
         self.pinned: set[int] = set()
         """The operands that it reaches outside of, so that it cannot follow them if they move."""
-        self._follow_windows(capture, picked)
+        self._follow_views(capture, picked)
         self._lines = _lines_of(capture)
 
     def _wire_inputs(
@@ -130,26 +130,26 @@ class Fragment:
         buffer, layout = buffer_of(tensor), Layout.of(tensor)
         if layout.dtype is not buffer.layout.dtype or layout.conj or layout.neg:
             raise NotRepeatable("it returns a view that reinterprets its base")
-        window = layout.shape, layout.stride, tensor.storage_offset()
-        return self.results[buffer], buffer.layout, None if layout is buffer.layout else window
+        view = layout.shape, layout.stride, tensor.storage_offset()
+        return self.results[buffer], buffer.layout, None if layout is buffer.layout else view
 
-    def _follow_windows(self, capture: Capture, picked: dict[int, int]) -> None:
+    def _follow_views(self, capture: Capture, picked: dict[int, int]) -> None:
         layouts = {i: Layout.of(self.values[i]) for i in self._picked}
         for each in capture.program.instructions:
             pairs = zip(each.signature.operands, each.slots, strict=True)
-            for position, (window, slot) in enumerate(pairs, each.first_number):
+            for position, (view, slot) in enumerate(pairs, each.first_number):
                 if slot in picked:
                     i = picked[slot]
                     self._positions[i].append(position)
                     start, whole = capture.numbers[position] - self._offsets[i], layouts[i]
-                    inside = 0 <= start <= whole.extent - window.extent
-                    if not inside or window.dtype.itemsize != whole.dtype.itemsize:
+                    inside = 0 <= start <= whole.extent - view.extent
+                    if not inside or view.dtype.itemsize != whole.dtype.itemsize:
                         self.pinned.add(i)
 
     def record(
         self, operands: Operands, keep: Kept | None = None, earlier: Kept | None = None
     ) -> None:
-        """Put the body on the tape, and extend `operands.tensors` to match `values`."""
+        """Put the block on the tape, and extend `operands.tensors` to match `values`."""
         tape, ordinal = self.tape, self.tape.device.index
         if self._constants:
             with bare_kernels(), no_overrides():
@@ -157,15 +157,15 @@ class Fragment:
                 operands.add([buffer.new_tensor() for buffer in copies])
         numbers = self._numbers if operands.offsets == self._offsets else self._moved(operands)
         shells = {}
-        for place, layout, window in self._made:
+        for place, layout, view in self._made:
             shells[place] = shell = take(ordinal, layout)
-            tensor = shell.tensor.data if window is None else unchecked_view(shell.tensor, *window)
+            tensor = shell.tensor.data if view is None else unchecked_view(shell.tensor, *view)
             operands.tensors.append(tensor)
-        if self.body.steps:
+        if self.block.steps:
             buffers = list(map(operands.buffers.__getitem__, self._picked))
             places = list(self._places.values())
-            tape.append_body(
-                self.body, buffers, numbers, self._lines, shells, keep, earlier, places
+            tape.append_block(
+                self.block, buffers, numbers, self._lines, shells, keep, earlier, places
             )
             _entries.value += 1
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch_lazy.runtime.execute.runner import Compiled
 
 
-class Standing:
+class CompileState:
     def __init__(self, setting: Any = None, compiles_left: int = 0) -> None:
         self.setting = setting
-        """The backend, and all else that compiled code is made for. Each has its own standing."""
+        """The backend, and all else that compiled code is made for. Each has its own state."""
         self.compiled: list[Compiled] = []
         """A graph has at most one. A family gets another for sizes that the earlier ones refuse."""
         self.compiles_left = compiles_left

@@ -9,10 +9,10 @@ from torch_lazy import metrics
 from torch_lazy.lowering import templates
 from torch_lazy.lowering.plan import Example
 from torch_lazy.runtime import events
-from torch_lazy.runtime.cache.compile_state import Standing
-from torch_lazy.runtime.cache.profile import Usage
+from torch_lazy.runtime.cache.compile_state import CompileState
+from torch_lazy.runtime.cache.profile import Profile
 from torch_lazy.runtime.execute.runner import Compiled
-from torch_lazy.runtime.execute.speed_check import Race
+from torch_lazy.runtime.execute.speed_check import SpeedCheck
 from torch_lazy.trace import recorder, source_lines
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage import pool
@@ -30,21 +30,21 @@ _known_keys = metrics.counter("CachedCompile")
 
 
 class Family:
-    """Graphs of one form. Their slots and the positions of their numbers are the same."""
+    """Graphs of one template. Their slots and the positions of their numbers are the same."""
 
-    def __init__(self, program: Program, form: Any, executor_key: str) -> None:
-        self.form = form
+    def __init__(self, program: Program, template: Any, executor_key: str) -> None:
+        self.template = template
         self.executor_key = executor_key
-        self.usage = Usage(program)
-        self.standing = Standing()
-        self.standings: dict[Any, Standing] = {}
+        self.profile = Profile(program)
+        self.compile_state = CompileState()
+        self.compile_states: dict[Any, CompileState] = {}
         self.examples: list[Example] = []
         """The first members, and the latest that nothing compiled would run."""
 
     def observe(self, entry: "Entry") -> None:
-        self.usage.absorb(entry.usage)
+        self.profile.absorb(entry.profile)
         if all(each.integers != entry.integers for each in self.examples):
-            self.examples.append(Example(entry.integers, entry.usage.numbers or []))
+            self.examples.append(Example(entry.integers, entry.profile.numbers or []))
             if len(self.examples) > MAX_EXAMPLES:
                 del self.examples[MAX_EXAMPLES // 2]
 
@@ -67,11 +67,11 @@ class Entry:
         )
         """The user's line for each instruction."""
         self.misfit: tuple[str, str] | None = None
-        """Why the compiled form did not fit the present tape, and the line to blame."""
-        self.race: Race | None = None
+        """Why the executable did not fit the present tape, and the line to blame."""
+        self.speed_check: SpeedCheck | None = None
         """The one that the present run takes part in."""
         self.trial: Any = None
-        """The present run's comparison with the interpreter, and the compiled form in it."""
+        """The present run's comparison with the interpreter, and the executable in it."""
         self.is_candidate = False
         """Whether a compile could have saved the latest run from the interpreter."""
         self.seconds = 0.0
@@ -81,23 +81,23 @@ class Entry:
         """The latest tape's."""
         self._length = len(tape.code)
         self.last_used = 0
-        self.usage = Usage(program)
-        self.standing = Standing()
-        self.standings: dict[Any, Standing] = {}
-        form, self.integers = templates.split(program)
-        key = form, self.ordinal, executor_key
-        self.family = _families.get(key) or Family(program, form, executor_key)
+        self.profile = Profile(program)
+        self.compile_state = CompileState()
+        self.compile_states: dict[Any, CompileState] = {}
+        template, self.integers = templates.split(program)
+        key = template, self.ordinal, executor_key
+        self.family = _families.get(key) or Family(program, template, executor_key)
         _families[key] = self.family
         self._shared: list[Compiled] = []
         self._sized: list[Compiled] = []
 
-    def compiled_forms(self) -> list[Compiled]:
+    def executables(self) -> list[Compiled]:
         """Its own, and those of its family's that take its sizes."""
-        shared = self.family.standing.compiled
+        shared = self.family.compile_state.compiled
         if shared is not self._shared:
             sized = (each.sized_for(self.program, self.integers) for each in reversed(shared))
             self._shared, self._sized = shared, [*filter(None, sized)]
-        return self.standing.compiled + self._sized
+        return self.compile_state.compiled + self._sized
 
     @functools.cached_property
     def work(self) -> int:

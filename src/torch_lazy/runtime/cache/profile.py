@@ -8,7 +8,7 @@ from torch_lazy.trace.program import Program
 from torch_lazy.trace.tape import DEAD, Tape
 
 
-class Usage:
+class Profile:
     def __init__(self, program: Program) -> None:
         self.outputs: set[int] = set()
         """Every changed slot that has been live at a cut."""
@@ -28,7 +28,7 @@ class Usage:
         self.dead_inputs = {slot for slot in self.dead_inputs if buffers[slot]() is None}
         self.varying |= self._differences(tape.numbers)
 
-    def absorb(self, other: "Usage") -> None:
+    def absorb(self, other: "Profile") -> None:
         """For a family. Numbers that differ only between its members may follow from the sizes."""
         self.outputs |= other.outputs
         self.dead_inputs &= other.dead_inputs

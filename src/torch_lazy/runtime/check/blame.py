@@ -12,7 +12,7 @@ import torch
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.lowering.subprogram import Subprogram
 from torch_lazy.runtime import events, faults
 from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.check import reproducer
@@ -39,7 +39,7 @@ class Inquiry:
     def __init__(self, entry: Entry, compiled: Compiled, trial: Trial, compiler: Compiler) -> None:
         self.entry, self.compiled, self.trial, self.compiler = entry, compiled, trial, compiler
         self.is_symbolic = compiled.plan.fit is not None
-        self.standing = entry.family.standing if self.is_symbolic else entry.standing
+        self.compile_state = entry.family.compile_state if self.is_symbolic else entry.compile_state
         self.request = jobs.request_like(compiled, entry, trial.numbers, trial.outputs)
         self.finding = trial.mismatch
         self._context = contextvars.copy_context()
@@ -103,41 +103,41 @@ class Inquiry:
         return self._shows_fault()
 
     def _shows_fault(self) -> bool:
-        snapshot = bisection.part_of(self.request, self._positions)[0]
+        subprogram = bisection.part_of(self.request, self._positions)[0]
         probe, self._probe = self._probe, None
         assert probe is not None
         with HeldInterrupt(), bare_kernels(), no_overrides(), contextlib.suppress(Exception):
-            operands = self._operands(snapshot, self._positions)
-            tape, _outputs = snapshot.tape(self.trial.device, operands)
-            trial = Trial(snapshot.program, tape)
+            operands = self._operands(subprogram, self._positions)
+            tape, _outputs = subprogram.tape(self.trial.device, operands)
+            trial = Trial(subprogram.program, tape)
             trial.run(probe, tape, self.compiler.executor.execute)
             if trial.mismatch is not None:
                 self.finding = trial.mismatch
                 return True
         return False
 
-    def _operands(self, snapshot: Snapshot, positions: Positions) -> list[torch.Tensor]:
+    def _operands(self, subprogram: Subprogram, positions: Positions) -> list[torch.Tensor]:
         """The interpreter's values of what these ops read."""
         program, trial = self.entry.program, self.trial
-        earlier = program.producers(snapshot.inputs, before=positions[0])
-        values = dict(replay(earlier, trial.load, trial.step, set(snapshot.inputs)))
-        return [values[slot] for slot in snapshot.inputs]
+        earlier = program.producers(subprogram.inputs, before=positions[0])
+        values = dict(replay(earlier, trial.load, trial.step, set(subprogram.inputs)))
+        return [values[slot] for slot in subprogram.inputs]
 
     def _conclude(self, culprit: Culprit | None) -> None:
         _unfinished.discard(self)
-        entry, standing, verdict = self.entry, self.standing, self.compiled.verdict
+        entry, compile_state, verdict = self.entry, self.compile_state, self.compiled.verdict
         can_mend = culprit is not None and not culprit.is_general
         if culprit is not None and can_mend:
             can_mend = culprit.position not in self.request.left
             jobs.leave_to_pytorch(entry, self.compiler.backend, culprit)
-        can_mend &= self.is_symbolic or standing.compiles_left > 0
+        can_mend &= self.is_symbolic or compile_state.compiles_left > 0
         if self.is_symbolic:  # Its members are compiled one by one from now on.
-            standing.compiles_left = 0
+            compile_state.compiles_left = 0
         if can_mend:
             verdict.to_leave = jobs.left_in(entry, self.compiler.backend)
         build.store_verdict(self.compiled)
         if self.is_symbolic or can_mend:
-            standing.compiled = [x for x in standing.compiled if x.verdict is not verdict]
+            compile_state.compiled = [x for x in compile_state.compiled if x.verdict is not verdict]
             policy.compile_again(entry, self.compiler)
         outcome = (
             "That op is left to PyTorch from now on."
@@ -172,22 +172,24 @@ class Inquiry:
         return f"{self.heading()}: {where}\n{outcome} {script}"
 
     def _write_script(self, positions: Positions, where: str) -> str:
-        snapshot = bisection.part_of(self.request, positions)[0]
+        subprogram = bisection.part_of(self.request, positions)[0]
         layouts = self.entry.program.layouts
         with bare_kernels(), no_overrides():
-            data = dict(zip(snapshot.inputs, self._operands(snapshot, positions), strict=True))
-            allowed = dict.fromkeys(snapshot.outputs, (0.0, 0.0))
+            data = dict(zip(subprogram.inputs, self._operands(subprogram, positions), strict=True))
+            allowed = dict.fromkeys(subprogram.outputs, (0.0, 0.0))
             with contextlib.suppress(Exception):  # The error may be what the backend missed.
                 for slot, wanted in replay(
-                    snapshot.instructions,
+                    subprogram.instructions,
                     lambda slot: host_copy(data[slot], layouts[slot]),
                     self.trial.step,
-                    set(snapshot.outputs),
+                    set(subprogram.outputs),
                 ):
                     allowed[slot] = tolerances(wanted, data.get(slot))
             description = f"{self.heading()}: {where}"
             inputs = [*data.values()]
-            return reproducer.write(snapshot, inputs, allowed.values(), description, self.compiler)
+            return reproducer.write(
+                subprogram, inputs, allowed.values(), description, self.compiler
+            )
 
 
 @atexit.register

@@ -38,7 +38,7 @@ _SECOND_PRECISION = {
     torch.float64: torch.float32, torch.complex128: torch.complex64,
 }  # fmt: skip
 
-_PRODUCTS = frozenset({
+_MATMULS = frozenset({
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_flash_attention_for_cpu_backward",
     "addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "mm",
@@ -86,7 +86,7 @@ class _Perturbed:
         signature = instruction.signature
         operands = operands_of(instruction, self.layouts, values, self.numbers)
         family = signature.operator.family
-        precise = None if family in _PRODUCTS else _in_second_precision(instruction, operands)
+        precise = None if family in _MATMULS else _in_second_precision(instruction, operands)
         returned = call(signature, operands)
         results, seed = _changed(instruction, operands, returned), self._seed(instruction)
         for i, result in enumerate(results):
@@ -131,7 +131,7 @@ def _estimated_error(result: torch.Tensor, flags: Flags) -> torch.Tensor:
     wide = torch.promote_types(size.dtype, torch.float32)
     step = torch.finfo(wide).eps
     if size.dtype is torch.float32:  # TF32 and the like round each factor, but only once.
-        step = max(step, flags.product_epsilon * _GAIN[torch.bfloat16] / _GAIN[torch.float32])
+        step = max(step, flags.matmul_epsilon * _GAIN[torch.bfloat16] / _GAIN[torch.float32])
     cancelled = size.mean(dtype=wide) * step
     return (size.to(wide) * torch.finfo(size.dtype).eps).add_(cancelled).mul_(size > 0).div_(4)
 

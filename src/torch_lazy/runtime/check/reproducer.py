@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.lowering.subprogram import Subprogram
 from torch_lazy.runtime.compile.build import Compiler
 from torch_lazy.trace.storage.layout import Layout
 
@@ -36,7 +36,7 @@ torch_lazy.config.check = "off"
 torch_lazy.config.cache_dir = (empty_cache := tempfile.TemporaryDirectory()).name
 
 
-def window(base, dtype, size, stride, offset, conj, neg):
+def view(base, dtype, size, stride, offset, conj, neg):
     view = base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, size, stride)
     view = torch.ops.aten._neg_view(view) if neg else view
     return view.conj() if conj else view
@@ -63,7 +63,7 @@ print("The backend agrees with eager.")
 
 
 def write(
-    snapshot: Snapshot,
+    subprogram: Subprogram,
     inputs: list[torch.Tensor],
     allowed: Iterable[tuple[float, float]],
     description: str,
@@ -76,7 +76,7 @@ def write(
         description=description,
         set_up=_set_up(compiler),
         backend=compiler.name,
-        body="\n".join(f"    {line}" for line in _statements(snapshot)),
+        body="\n".join(f"    {line}" for line in _statements(subprogram)),
         data=base64.b64encode(saved.getvalue()).decode(),
         tolerances=list(allowed),
     )
@@ -111,15 +111,15 @@ class _Code(str):
         return str(self)
 
 
-def _statements(snapshot: Snapshot) -> list[str]:
-    program = snapshot.program
+def _statements(subprogram: Subprogram) -> list[str]:
+    program = subprogram.program
     lines = [f"[{', '.join(f't{slot}' for slot in program.inputs)}] = inputs"]
     for each in program.instructions:
         signature = each.signature
         operands = [
             number if slot is None else _tensor(slot, operand, number, program.layouts[slot])
             for operand, slot, number in zip(
-                signature.operands, each.slots, each.numbers_in(snapshot.numbers), strict=True
+                signature.operands, each.slots, each.numbers_in(subprogram.numbers), strict=True
             )
         ]
         arguments = [
@@ -129,12 +129,12 @@ def _statements(snapshot: Snapshot) -> list[str]:
         listed = [*map(repr, args), *(f"{name}={x!r}" for name, x in kwargs.items())]
         targets = _targets(signature.returns, iter(each.results))
         lines.append(f"{targets} = torch.ops.{signature.operator.op}({', '.join(listed)})")
-    return [*lines, f"return [{', '.join(f't{slot}' for slot in snapshot.own_outputs)}]"]
+    return [*lines, f"return [{', '.join(f't{slot}' for slot in subprogram.own_outputs)}]"]
 
 
-def _tensor(slot: int, window: Layout, offset: int, whole: Layout) -> _Code:
-    geometry = window.dtype, window.shape, window.stride, offset, window.conj, window.neg
-    return _Code(f"t{slot}" if window is whole else f"window(t{slot}, {str(geometry)[1:]}")
+def _tensor(slot: int, view: Layout, offset: int, whole: Layout) -> _Code:
+    geometry = view.dtype, view.shape, view.stride, offset, view.conj, view.neg
+    return _Code(f"t{slot}" if view is whole else f"view(t{slot}, {str(geometry)[1:]}")
 
 
 def _targets(returns: Any, slots: Any) -> str:

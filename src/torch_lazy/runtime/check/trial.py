@@ -11,13 +11,13 @@ from torch_lazy.backends.base import Executable
 from torch_lazy.memory import allocator, weight_cache
 from torch_lazy.runtime.check import closeness, referee
 from torch_lazy.runtime.check.replay import replay
-from torch_lazy.runtime.execute.backend_data import bring_home, fetch
+from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
 from torch_lazy.runtime.execute.interpreter import run_instruction
 from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
 from torch_lazy.runtime.execute.runner import Compiled
 from torch_lazy.runtime.execute.stash import IN_MEMORY_BYTES, Stash, pieces_of
 from torch_lazy.trace.program import Instruction, Program
-from torch_lazy.trace.storage.buffer import Resident
+from torch_lazy.trace.storage.buffer import BackendData
 from torch_lazy.trace.tape import Tape
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -84,7 +84,7 @@ class Trial:
 
     def _read(self, values: dict[int, Any], slot: int) -> torch.Tensor:
         data = values[slot]
-        return fetch(data, self.program.layouts[slot]) if isinstance(data, Resident) else data
+        return fetch(data, self.program.layouts[slot]) if isinstance(data, BackendData) else data
 
     def _save(self, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -105,7 +105,7 @@ class Trial:
         for slot, data in tape.values.items():
             if slot in self._inputs:
                 self._inputs[slot] = data  # It may have moved to the backend.
-            elif slot in at_stake or isinstance(data, Resident):
+            elif slot in at_stake or isinstance(data, BackendData):
                 continue
             elif not self._before.holds(slot, data):
                 self._put_back(tape, {slot})
@@ -122,7 +122,7 @@ class Trial:
 
         def take(slot: int) -> torch.Tensor:
             data = tape.values.pop(slot) if slot in dead else tape.values[slot]
-            return bring_home(data, layouts[slot]) if isinstance(data, Resident) else data
+            return copy_to_host(data, layouts[slot]) if isinstance(data, BackendData) else data
 
         allocator.release(self.program.nbytes)
         return dict(replay(self.program.instructions, take, self.step, self.outputs))

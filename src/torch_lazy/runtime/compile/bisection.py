@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 from torch_lazy.lowering.plan import Request
-from torch_lazy.lowering.subprogram import Snapshot
+from torch_lazy.lowering.subprogram import Subprogram
 from torch_lazy.runtime.faults import kind_of
 from torch_lazy.trace.program import Program
 
@@ -69,7 +69,7 @@ def complete(steps: Search, shows_fault: Callable[[Positions], bool]) -> Culprit
         return culprit
 
 
-def part_of(request: Request, positions: Positions) -> tuple[Snapshot, Request]:
+def part_of(request: Request, positions: Positions) -> tuple[Subprogram, Request]:
     """Some of a request's ops. Their outputs are all that they change for the ops after them."""
     program = request.program
     chosen = set(positions)
@@ -79,14 +79,14 @@ def part_of(request: Request, positions: Positions) -> tuple[Snapshot, Request]:
         if i > positions[0] and i not in chosen:
             needed.update(each.slots)
     changed = {slot for each in ops for slot in (*each.results, *each.written)}
-    snapshot = Snapshot(ops, program.layouts, request.numbers, sorted(changed & needed))
+    subprogram = Subprogram(ops, program.layouts, request.numbers, sorted(changed & needed))
     numbers = [each.first_number + i for each in ops for i in range(len(each.slots))]
-    return snapshot, dataclasses.replace(
+    return subprogram, dataclasses.replace(
         request,
-        program=snapshot.program,
-        numbers=snapshot.numbers,
+        program=subprogram.program,
+        numbers=subprogram.numbers,
         varying=frozenset(new for new, old in enumerate(numbers) if old in request.varying),
-        outputs=frozenset(snapshot.own_outputs),
+        outputs=frozenset(subprogram.own_outputs),
         dead_inputs=frozenset(),
         left=frozenset(new for new, old in enumerate(positions) if old in request.left),
         examples=(),

@@ -1,4 +1,4 @@
-"""Getting a graph's compiled form: from the disk, from a worker process, or by compiling here."""
+"""Getting a graph's executable: from the disk, from a worker process, or by compiling here."""
 
 import contextlib
 import functools

@@ -26,7 +26,7 @@ from torch_lazy.runtime.execute.runner import Compiled
 from torch_lazy.trace.tape import lock
 
 STORED_VARIANTS = 8
-"""How many symbolic forms of one family the disk keeps."""
+"""How many symbolic executables of one family the disk keeps."""
 
 MAX_UNCOMPILED_OPS = 8
 """How many kinds of op one compile looks for, before the whole graph is left."""
@@ -37,13 +37,13 @@ unavailable: weakref.WeakSet[Backend] = weakref.WeakSet()
 class Job:
     def __init__(self, entry: Entry, compiler: Compiler, symbolic: bool) -> None:
         self.entry, self.compiler, self.symbolic = entry, compiler, symbolic
-        self.standing = entry.family.standing if symbolic else entry.standing
+        self.compile_state = entry.family.compile_state if symbolic else entry.compile_state
         self.change = entry.misfit
-        """Why an earlier compiled form will not do, and the line to blame."""
-        variant = len(self.standing.compiled)
+        """Why an earlier executable will not do, and the line to blame."""
+        variant = len(self.compile_state.compiled)
         if variant >= STORED_VARIANTS:  # Models that differ only in width are of one family.
             variant = hash(tuple(entry.integers)) % STORED_VARIANTS
-        entry.family.standing.disk_key = None  # The backend's settings may have changed since.
+        entry.family.compile_state.disk_key = None  # The backend's settings may have changed since.
         self._key = disk_key(entry, compiler, variant if symbolic else None)
         # Inductor's config is in context variables. The compile must see what the key saw.
         self._context = contextvars.copy_context()
@@ -54,7 +54,7 @@ class Job:
 
     @property
     def cost(self) -> float:
-        return self.standing.cost
+        return self.compile_state.cost
 
     def run(self) -> None:
         start = time.perf_counter()
@@ -84,23 +84,23 @@ class Job:
                 request = dataclasses.replace(request, left=left_in(entry, backend))
 
     def abandon(self) -> None:
-        self.standing.is_queued = False
+        self.compile_state.is_queued = False
 
     def finish(self, error: BaseException | None) -> None:
-        entry, standing = self.entry, self.standing
-        standing.is_queued, standing.cost = False, 0.0
+        entry, compile_state = self.entry, self.compile_state
+        compile_state.is_queued, compile_state.cost = False, 0.0
         if error is not None and self.symbolic and not isinstance(error, BackendUnavailable):
-            standing.compiles_left = 0  # Its members can still be compiled one by one.
+            compile_state.compiles_left = 0  # Its members can still be compiled one by one.
             note_failure(entry, error, "for symbolic sizes, ")
         elif error is not None:
-            standing.compiles_left = 0
+            compile_state.compiles_left = 0
             note_failure(entry, error)
             warn_of_failure(error, self.compiler.name, self.compiler.backend)
         else:
             assert self._compiled is not None
-            standing.compiles_left -= 1
-            kept = standing.compiled if self.symbolic else []
-            standing.compiled = [*kept, self._compiled]
+            compile_state.compiles_left -= 1
+            kept = compile_state.compiled if self.symbolic else []
+            compile_state.compiled = [*kept, self._compiled]
             events.logger.info("graph %d took %.2f s to compile", entry.number, self._seconds)
             if self.change:
                 events.note("recompile", *self.change, self._seconds)
@@ -147,27 +147,29 @@ def leave_to_pytorch(entry: Entry, backend: Backend, culprit: Culprit) -> None:
     if len(culprit.positions) == 1:
         faults.distrust(backend, entry.program.instructions[culprit.position])
     else:
-        entry.family.standing.left |= bisection.alike(entry.program, entry.lines, culprit.position)
+        entry.family.compile_state.left |= bisection.alike(
+            entry.program, entry.lines, culprit.position
+        )
 
 
 def left_in(entry: Entry, backend: Backend) -> frozenset[int]:
-    return entry.family.standing.left | faults.distrusted_in(entry.program, backend)
+    return entry.family.compile_state.left | faults.distrusted_in(entry.program, backend)
 
 
 def request_for(entry: Entry, backend: Backend, symbolic: bool = False) -> Request:
     owner = entry.family if symbolic else entry
     with lock:
-        usage, numbers = owner.usage, entry.usage.numbers or []
+        profile, numbers = owner.profile, entry.profile.numbers or []
         others = [each for each in entry.family.examples if each.integers != entry.integers]
         return Request(
             entry.program,
             numbers,
-            frozenset(usage.varying | usage.unlike_compiled),
-            frozenset(usage.outputs),
-            frozenset(usage.dead_inputs),
+            frozenset(profile.varying | profile.unlike_compiled),
+            frozenset(profile.outputs),
+            frozenset(profile.dead_inputs),
             _devices(backend, entry.ordinal),
             examples=[*others, Example(entry.integers, numbers)] if symbolic else (),
-            interpreted=min(owner.standing.rates, default=None),
+            interpreted=min(owner.compile_state.rates, default=None),
             left=left_in(entry, backend),
         )
 
@@ -175,11 +177,11 @@ def request_for(entry: Entry, backend: Backend, symbolic: bool = False) -> Reque
 def request_like(
     compiled: Compiled, entry: Entry, numbers: Sequence[Any], outputs: Iterable[int]
 ) -> Request:
-    """For one tape, with all that may have brought about a fault in that compiled form."""
+    """For one tape, with all that may have brought about a fault in that executable."""
     plan, graph = compiled.plan, compiled.plan.lowered.graph
     devices = graph.device, tuple(graph.devices)
-    usage = plan.varying, frozenset(outputs), frozenset[int]()
-    return Request(entry.program, numbers, *usage, devices, left=plan.left)
+    profile = plan.varying, frozenset(outputs), frozenset[int]()
+    return Request(entry.program, numbers, *profile, devices, left=plan.left)
 
 
 def note_failure(entry: Entry, error: BaseException, prefix: str = "") -> None:
@@ -206,23 +208,23 @@ def _devices(backend: Backend, ordinal: int) -> tuple[Device, tuple[Device, ...]
 
 
 def disk_key(entry: Entry, compiler: Compiler, variant: int | None) -> str | None:
-    """Of the entry's own compiled form, or of one of its family's. None if nothing is stored."""
+    """Of the entry's own executable, or of one of its family's. None if nothing is stored."""
     backend, family = compiler.backend, entry.family
     if not serializes(backend):
         return None
-    if family.standing.disk_key is None:
-        family.standing.disk_key = disk.key_for(
+    if family.compile_state.disk_key is None:
+        family.compile_state.disk_key = disk.key_for(
             {
-                "graph": hashlib.sha256(repr(family.form).encode()).hexdigest(),
+                "graph": hashlib.sha256(repr(family.template).encode()).hexdigest(),
                 "devices": (config.device_type, _devices(backend, entry.ordinal)),
                 "backend": (compiler.name, type(backend).__qualname__, backend.cache_key()),
                 "executor": family.executor_key,
-                "threads and flags": family.standing.setting[1:],
+                "threads and flags": family.compile_state.setting[1:],
             }
         )
     if variant is not None:
-        return f"{family.standing.disk_key}-sizes{variant}"
+        return f"{family.compile_state.disk_key}-sizes{variant}"
     # Only the distinct integers are spelled out: this is on the path of every new shape.
     distinct = {each: i for i, each in enumerate(dict.fromkeys(entry.integers))}
     integers = repr(([*distinct], [distinct[each] for each in entry.integers]))
-    return f"{family.standing.disk_key}-{hashlib.sha256(integers.encode()).hexdigest()[:32]}"
+    return f"{family.compile_state.disk_key}-{hashlib.sha256(integers.encode()).hexdigest()[:32]}"

@@ -12,7 +12,7 @@ from torch_lazy.backends.base import Backend, BackendUnavailable, serializes
 from torch_lazy.backends.registry import factory_named
 from torch_lazy.config import config
 from torch_lazy.runtime import events
-from torch_lazy.runtime.cache.compile_state import Standing
+from torch_lazy.runtime.cache.compile_state import CompileState
 from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.compile import build, jobs, queue, threads
 from torch_lazy.runtime.compile.build import Compiler
@@ -34,9 +34,9 @@ SECONDS_PER_OP = 5e-3
 DETERMINISTIC = "deterministic algorithms are on, so a compile must not end at a chance moment"
 
 
-def compiled_form(entry: Entry, tape: Tape, backend: Backend, executor: Hooks) -> Compiled | None:
-    """The compiled form for this tape. None means: interpret."""
-    entry.race, entry.is_candidate = None, False
+def executable_for(entry: Entry, tape: Tape, backend: Backend, executor: Hooks) -> Compiled | None:
+    """The executable for this tape. None means: interpret."""
+    entry.speed_check, entry.is_candidate = None, False
     if backend in jobs.unavailable or tape.done or tape.has_poisoned_input():
         return None
     program = entry.program
@@ -48,7 +48,7 @@ def compiled_form(entry: Entry, tape: Tape, backend: Backend, executor: Hooks) -
             events.note("not compiled", DETERMINISTIC, entry.cut_site)
         return None
     setting = _setting(backend)
-    if entry.standing.setting != setting or entry.family.standing.setting != setting:
+    if entry.compile_state.setting != setting or entry.family.compile_state.setting != setting:
         _switch_to(setting, entry, compiler_for(backend, executor))
     if queue.ended:
         queue.finish_ended()
@@ -63,27 +63,29 @@ def compiled_form(entry: Entry, tape: Tape, backend: Backend, executor: Hooks) -
         if entry.misfit and not entry.is_candidate:
             events.note("not compiled", *entry.misfit)
             entry.misfit = None
-    elif compiled.race.is_open and not waits:
-        entry.race = compiled.race
-        return None if compiled.race.wants_interpreter else compiled
+    elif compiled.speed_check.is_open and not waits:
+        entry.speed_check = compiled.speed_check
+        return None if compiled.speed_check.wants_interpreter else compiled
     return compiled
 
 
 def after_run(entry: Entry, seconds: float, backend: Backend, executor: Hooks) -> None:
     """Count what the run has cost, and queue a compile once that justifies one."""
-    # A crowded race is unfair: only the interpreter can do with a thread fewer.
-    if (race := entry.race) is not None and not threads.is_crowded():
-        race.enter(seconds, entry.work)
-        if race.is_lost:
-            ratio = f"{race.compiled / race.interpreted:.1f} times the interpreter's time"
+    # Contention makes the check unfair: only the interpreter can do with a thread fewer.
+    if (speed_check := entry.speed_check) is not None and not threads.is_contended():
+        speed_check.enter(seconds, entry.work)
+        if speed_check.is_too_slow:
+            ratio = (
+                f"{speed_check.compiled / speed_check.interpreted:.1f} times the interpreter's time"
+            )
             cause = f"graph {entry.number}: its executable was slower, at {ratio}"
             events.note("not compiled", cause, entry.cut_site)
     if not entry.is_candidate:
         return
-    own, shared = entry.standing, entry.family.standing
-    for standing in (own, shared):
-        standing.cost += seconds
-        standing.rates.append(seconds / entry.work)
+    own, shared = entry.compile_state, entry.family.compile_state
+    for compile_state in (own, shared):
+        compile_state.cost += seconds
+        compile_state.rates.append(seconds / entry.work)
     price = SECONDS_PER_GRAPH + SECONDS_PER_OP * len(entry.program.instructions)
     # One shape that takes nearly all the time deserves code of its own.
     dominates = entry.sightings > 2 and own.cost > 0.75 * shared.cost
@@ -99,12 +101,12 @@ def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: Hooks) 
     compiler = compiler_for(backend, executor)
     for entry in sorted(entries, key=lambda each: -each.last_used):
         # A graph's flags are its own, and need not be today's.
-        is_current = (entry.standing.setting or ())[:2] == _setting(backend)[:2]
+        is_current = (entry.compile_state.setting or ())[:2] == _setting(backend)[:2]
         if not (is_current and entry.is_candidate) or backend in jobs.unavailable:
             continue
-        _switch_to(entry.standing.setting, entry, compiler)
+        _switch_to(entry.compile_state.setting, entry, compiler)
         request = jobs.request_for(entry, backend)
-        if any(each.serves(request) for each in entry.compiled_forms()):
+        if any(each.serves(request) for each in entry.executables()):
             continue
         if _suits_symbols(entry, backend):
             _queue(entry, compiler, symbolic=True)
@@ -114,7 +116,7 @@ def queue_repeated(entries: Iterable[Entry], backend: Backend, executor: Hooks) 
 
 def compile_again(entry: Entry, compiler: Compiler) -> None:
     """After a mismatch. Where cuts wait for the compiler, the next one does it."""
-    if config.compile != "blocking" and entry.standing.setting[0] is compiler.backend:
+    if config.compile != "blocking" and entry.compile_state.setting[0] is compiler.backend:
         _queue(entry, compiler, symbolic=False)
 
 
@@ -137,23 +139,25 @@ def _setting(backend: Backend) -> tuple[Backend, int, flags.Flags]:
 
 
 def _switch_to(setting: object, entry: Entry, compiler: Compiler) -> None:
-    """A new standing starts with whatever an earlier process has left on the disk."""
+    """A new compile state starts with whatever an earlier process has left on the disk."""
     family = entry.family
-    is_new = setting not in family.standings
-    family.standing = family.standings.setdefault(
-        setting, Standing(setting, MAX_COMPILES_PER_FAMILY)
+    is_new = setting not in family.compile_states
+    family.compile_state = family.compile_states.setdefault(
+        setting, CompileState(setting, MAX_COMPILES_PER_FAMILY)
     )
     if is_new and compiler.backend.accepts_sizes:
         stored = (_stored(entry, compiler, variant) for variant in range(jobs.STORED_VARIANTS))
         found = [*filter(None, itertools.takewhile(bool, stored))]
-        family.standing.compiled = [each for each in found if not each.verdict.is_wrong]
-        if len(family.standing.compiled) < len(found):
-            family.standing.compiles_left = 0
-    is_new = setting not in entry.standings
-    entry.standing = entry.standings.setdefault(setting, Standing(setting, MAX_COMPILES_PER_GRAPH))
+        family.compile_state.compiled = [each for each in found if not each.verdict.is_wrong]
+        if len(family.compile_state.compiled) < len(found):
+            family.compile_state.compiles_left = 0
+    is_new = setting not in entry.compile_states
+    entry.compile_state = entry.compile_states.setdefault(
+        setting, CompileState(setting, MAX_COMPILES_PER_GRAPH)
+    )
     if is_new and (own := _stored(entry, compiler, None)):
-        entry.standing.compiled = [] if own.verdict.to_leave else [own]
-        family.standing.left |= own.plan.left | own.verdict.to_leave
+        entry.compile_state.compiled = [] if own.verdict.to_leave else [own]
+        family.compile_state.left |= own.plan.left | own.verdict.to_leave
         if own.verdict.is_wrong and not own.verdict.to_leave:
             cause = f"graph {entry.number}: its executable gave wrong results in an earlier process"
             events.note("not compiled", cause, entry.cut_site)
@@ -165,33 +169,35 @@ def _stored(entry: Entry, compiler: Compiler, variant: int | None) -> Compiled |
     if compiled is not None:
         metrics.increment("DiskCacheHit", len(compiled.plan.graphs))
         # Its successor must serve the other process too, or the two would take turns to compile.
-        usage = entry.usage if variant is None else entry.family.usage
-        usage.outputs.update(compiled.plan.lowered.output_slots)
-        usage.unlike_compiled |= compiled.plan.varying
+        profile = entry.profile if variant is None else entry.family.profile
+        profile.outputs.update(compiled.plan.lowered.output_slots)
+        profile.unlike_compiled |= compiled.plan.varying
     return compiled
 
 
 def _at_hand(entry: Entry, tape: Tape, waits: bool) -> Compiled | None:
-    for compiled in entry.compiled_forms():
-        if compiled.fits(tape) and (waits or not compiled.race.is_lost):
+    for compiled in entry.executables():
+        if compiled.fits(tape) and (waits or not compiled.speed_check.is_too_slow):
             return compiled
     return None
 
 
 def _learn(entry: Entry, tape: Tape) -> bool:
     """Learn from a tape that nothing compiled will run. Gives whether a compile would help."""
-    entry.usage.observe(tape)
+    entry.profile.observe(tape)
     helps, change = True, None
-    for compiled in entry.compiled_forms():
+    for compiled in entry.executables():
         positions, slots = compiled.misfits(tape)
-        entry.usage.unlike_compiled |= positions
+        entry.profile.unlike_compiled |= positions
         change = change or _change(entry, positions, slots)
-        if compiled.race.is_lost or (compiled.plan.fit is None and _is_rejected(compiled)):
+        if compiled.speed_check.is_too_slow or (
+            compiled.plan.fit is None and _is_rejected(compiled)
+        ):
             return False
         stuck = positions & compiled.plan.varying  # Constants that cannot become inputs.
-        helps &= stuck.isdisjoint(entry.usage.varying)
+        helps &= stuck.isdisjoint(entry.profile.varying)
         if stuck and compiled.plan.fit:
-            entry.family.standing.compiles_left = 0
+            entry.family.compile_state.compiles_left = 0
     entry.family.observe(entry)
     entry.misfit = change
     return helps
@@ -201,25 +207,29 @@ def _suits_symbols(entry: Entry, backend: Backend) -> bool:
     family = entry.family
     enough = len(family.examples) >= MEMBERS_TO_FIT
     is_whole = not jobs.left_in(entry, backend)  # Stages take no symbols.
-    return backend.accepts_sizes and enough and family.standing.compiles_left > 0 and is_whole
+    return backend.accepts_sizes and enough and family.compile_state.compiles_left > 0 and is_whole
 
 
 def _queue(entry: Entry, compiler: Compiler, symbolic: bool) -> None:
-    shared = entry.family.standing
-    standing = shared if symbolic else entry.standing
-    if standing.is_queued or shared.is_queued or standing.compiles_left <= 0:
+    shared = entry.family.compile_state
+    compile_state = shared if symbolic else entry.compile_state
+    if compile_state.is_queued or shared.is_queued or compile_state.compiles_left <= 0:
         return
-    standing.is_queued = True
-    if not symbolic and not standing.compiled:
+    compile_state.is_queued = True
+    if not symbolic and not compile_state.compiled:
         shared.static_compiles += 1
-        shared.cost = max(shared.cost - standing.cost, 0.0)
+        shared.cost = max(shared.cost - compile_state.cost, 0.0)
     queue.submit(Job(entry, compiler, symbolic))
 
 
 def _compile_now(entry: Entry, tape: Tape, compiler: Compiler) -> Compiled | None:
-    standing = entry.standing
+    compile_state = entry.compile_state
     # It has failed. One that only changes too often is no reason to download a model.
-    if config.compile != "blocking" and standing.compiles_left <= 0 and not standing.compiled:
+    if (
+        config.compile != "blocking"
+        and compile_state.compiles_left <= 0
+        and not compile_state.compiled
+    ):
         return None
     # Results that only young garbage holds must not become outputs, or what is compiled would
     # depend on when the collector last ran.
@@ -243,11 +253,11 @@ def _compile_now(entry: Entry, tape: Tape, compiler: Compiler) -> Compiled | Non
     job = Job(entry, compiler, symbolic=False)
     job.run()
     job.finish(None)
-    return standing.compiled[0]
+    return compile_state.compiled[0]
 
 
 def _change(entry: Entry, positions: set[int], slots: set[int]) -> tuple[str, str] | None:
-    """Why a compiled form does not fit, and the line to blame."""
+    """Why an executable does not fit, and the line to blame."""
     if not positions and not slots:
         return None
     for each, line in zip(entry.program.instructions, entry.lines, strict=True):

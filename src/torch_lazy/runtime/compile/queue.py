@@ -70,7 +70,7 @@ class _Queue:
 
         def run() -> None:
             worker.local.worker = own
-            # A new thread takes the count of the moment, which `crowding` may have lowered.
+            # A new thread takes the count of the moment, which `threads` may have lowered.
             if torch.get_num_threads() != self.threads:
                 torch.set_num_threads(self.threads)
             try:

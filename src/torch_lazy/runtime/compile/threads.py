@@ -17,22 +17,22 @@ MIN_SHARE = 0.7
 """Of a core. A thread that shares one with its equal gets half."""
 
 _elapsed = _used = 0.0
-_is_crowded = False
+_is_contended = False
 
 
-def is_crowded() -> bool:
-    return _is_crowded and queue.is_compiling()
+def is_contended() -> bool:
+    return _is_contended and queue.is_compiling()
 
 
 @contextlib.contextmanager
 def sharing_cores() -> Iterator[None]:
     """Round an interpreted run, under the tape's lock."""
-    global _elapsed, _used, _is_crowded
+    global _elapsed, _used, _is_contended
     threads = torch.get_num_threads()
     if threads == 1 or not queue.is_compiling():
-        _elapsed, _used, _is_crowded = 0.0, 0.0, False
+        _elapsed, _used, _is_contended = 0.0, 0.0, False
         yield
-    elif _is_crowded:
+    elif _is_contended:
         torch.set_num_threads(threads - 1)
         try:
             yield
@@ -44,4 +44,4 @@ def sharing_cores() -> Iterator[None]:
         _elapsed += time.perf_counter() - start
         _used += time.thread_time() - used
         if _elapsed >= SAMPLE_SECONDS:
-            _elapsed, _used, _is_crowded = 0.0, 0.0, _used < MIN_SHARE * _elapsed
+            _elapsed, _used, _is_contended = 0.0, 0.0, _used < MIN_SHARE * _elapsed

@@ -1,8 +1,8 @@
 """Data that other processes are still sending, and waiting for it only when it is used.
 
-A collective starts at its call and becomes a `Flight`. Each window that it writes is an `Arrival`
+A collective starts at its call and becomes a `Future`. Each view that it writes is a `PendingWrite`
 on its buffer. Ops on that buffer are recorded as usual, and the cut or the read that first touches
-the window waits. Other parts of the buffer do not, since the sender may be waiting for them.
+the view waits. Other parts of the buffer do not, since the sender may be waiting for them.
 """
 
 import threading
@@ -16,20 +16,20 @@ from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import weight_cache
 from torch_lazy.runtime import events
-from torch_lazy.runtime.execute.backend_data import bring_home
+from torch_lazy.runtime.execute.backend_data import copy_to_host
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.storage.buffer import Buffer, Failure, Resident
+from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape, lock, tapes
 
-MAX_FLIGHTS = 64
+MAX_OUTSTANDING = 64
 """How far a program that never uses its collectives' results may run ahead of them."""
 
-Window: TypeAlias = tuple[Layout, int]
+View: TypeAlias = tuple[Layout, int]
 """A layout and an offset."""
 
 
-class Flight:
+class Future:
     """A transfer that has started."""
 
     def __init__(
@@ -44,13 +44,13 @@ class Flight:
         self.failure: Failure | None = None
 
     @property
-    def landed(self) -> bool:
+    def has_ended(self) -> bool:
         return self._wait is None
 
     def is_done(self) -> bool:
-        return self.landed or self._is_done()
+        return self.has_ended or self._is_done()
 
-    def land(self, *timeout: object) -> None:
+    def wait(self, *timeout: object) -> None:
         """Block until it is over. Only the first call raises if it failed."""
         with self._waiting, events.span("waiting"), HeldInterrupt():
             if self._wait is None:
@@ -68,68 +68,68 @@ class Flight:
 
 
 @dataclass(slots=True, eq=False)
-class Arrival:
-    flight: Flight
-    window: Window
+class PendingWrite:
+    future: Future
+    view: View
     staged: torch.Tensor | None
-    """Where the flight puts the window's data, or None if that is the buffer's own memory."""
+    """Where the future puts the view's data, or None if that is the buffer's own memory."""
 
-    def overlaps(self, windows: Iterable[Window]) -> bool:
-        start, end = _byte_range(self.window)
-        return any(max(start, a) < min(end, b) for a, b in map(_byte_range, windows))
+    def overlaps(self, views: Iterable[View]) -> bool:
+        start, end = _byte_range(self.view)
+        return any(max(start, a) < min(end, b) for a, b in map(_byte_range, views))
 
 
-def _byte_range(window: Window) -> tuple[int, int]:
-    layout, offset = window
+def _byte_range(view: View) -> tuple[int, int]:
+    layout, offset = view
     start = offset * layout.dtype.itemsize
     return start, start + layout.nbytes
 
 
-under_way: list[Flight] = []
+outstanding: list[Future] = []
 """The collectives that have not been seen to end, oldest first."""
 
 
-def land_buffer(buffer: Buffer, windows: list[Window] | None = None) -> None:
-    """Wait for what is on its way to these windows of a buffer, or to any part of it."""
+def wait_for_buffer(buffer: Buffer, views: list[View] | None = None) -> None:
+    """Wait for what is on its way to these views of a buffer, or to any part of it."""
     tape = tapes[buffer.ordinal]
-    for arrival in list(tape.arrivals.get(buffer, ())):
-        # Two flights never write the same bytes, so their order does not matter.
-        if windows is None or arrival.staged is None or arrival.overlaps(windows):
-            _deliver(tape, buffer, arrival)
+    for write in list(tape.pending_writes.get(buffer, ())):
+        # Two futures never write the same bytes, so their order does not matter.
+        if views is None or write.staged is None or write.overlaps(views):
+            _deliver(tape, buffer, write)
 
 
-def land_inputs(tape: Tape) -> None:
+def wait_for_inputs(tape: Tape) -> None:
     """Wait for the data that the pending ops touch."""
-    used = {buffer.slot: buffer for buffer in tape.arrivals if buffer.slot >= 0}
-    windows: dict[int, list[Window]] = {slot: [] for slot in used}
-    if any(each.staged is not None for x in used.values() for each in tape.arrivals[x]):
+    used = {buffer.slot: buffer for buffer in tape.pending_writes if buffer.slot >= 0}
+    views: dict[int, list[View]] = {slot: [] for slot in used}
+    if any(each.staged is not None for x in used.values() for each in tape.pending_writes[x]):
         for each in Program(tape.code).instructions:
             offsets = each.numbers_in(tape.numbers)
             operands = zip(each.slots, each.signature.operands, offsets, strict=True)
             for slot, layout, offset in operands:
-                if slot in windows:
-                    windows[slot].append((layout, offset))
+                if slot in views:
+                    views[slot].append((layout, offset))
     for slot, buffer in used.items():
-        land_buffer(buffer, windows[slot])
+        wait_for_buffer(buffer, views[slot])
 
 
-def land_all(chosen: Callable[[Flight], bool] = lambda flight: True) -> None:
+def wait_for_all(chosen: Callable[[Future], bool] = lambda future: True) -> None:
     """Wait for the chosen collectives, and let go of all that have ended."""
     with lock:
-        for flight in [each for each in under_way if chosen(each)]:
-            under_way.remove(flight)
-            flight.land()
-        under_way[:] = [each for each in under_way if not each.landed]
+        for future in [each for each in outstanding if chosen(each)]:
+            outstanding.remove(future)
+            future.wait()
+        outstanding[:] = [each for each in outstanding if not each.has_ended]
         for tape in tapes.values():
-            for buffer, arrivals in list(tape.arrivals.items()):
-                for arrival in [each for each in arrivals if each.flight.landed]:
-                    _deliver(tape, buffer, arrival)
+            for buffer, pending_writes in list(tape.pending_writes.items()):
+                for write in [each for each in pending_writes if each.future.has_ended]:
+                    _deliver(tape, buffer, write)
 
 
 def make_room() -> None:
     """Called before each collective, so that an error shows even if no result is ever used."""
-    overdue = under_way[:-MAX_FLIGHTS]
-    land_all(lambda flight: flight.is_done() or (flight.awaited and flight in overdue))
+    overdue = outstanding[:-MAX_OUTSTANDING]
+    wait_for_all(lambda future: future.is_done() or (future.awaited and future in overdue))
 
 
 def replace_data(buffer: Buffer, data: torch.Tensor | Failure) -> None:
@@ -140,22 +140,22 @@ def replace_data(buffer: Buffer, data: torch.Tensor | Failure) -> None:
         buffer.data = data
 
 
-def _deliver(tape: Tape, buffer: Buffer, arrival: Arrival) -> None:
-    arrival.flight.land()
+def _deliver(tape: Tape, buffer: Buffer, write: PendingWrite) -> None:
+    write.future.wait()
     with HeldInterrupt(), bare_kernels(), no_overrides():
-        arrivals = tape.arrivals.get(buffer, [])
-        if arrival not in arrivals:
+        pending_writes = tape.pending_writes.get(buffer, [])
+        if write not in pending_writes:
             return  # A signal's handler has read it meanwhile.
-        arrivals.remove(arrival)
-        if not arrivals:
-            del tape.arrivals[buffer]
+        pending_writes.remove(write)
+        if not pending_writes:
+            del tape.pending_writes[buffer]
         data = tape.values[buffer.slot] if buffer.slot >= 0 else buffer.data
         weight_cache.forget([data])
-        if arrival.flight.failure is not None:
-            replace_data(buffer, arrival.flight.failure)
-        elif arrival.staged is not None and not isinstance(data, Failure):
-            if isinstance(data, Resident):
-                replace_data(buffer, data := bring_home(data, buffer.layout))
+        if write.future.failure is not None:
+            replace_data(buffer, write.future.failure)
+        elif write.staged is not None and not isinstance(data, Failure):
+            if isinstance(data, BackendData):
+                replace_data(buffer, data := copy_to_host(data, buffer.layout))
             assert isinstance(data, torch.Tensor)
-            layout, offset = arrival.window
-            layout.window(data, offset).copy_(arrival.staged)
+            layout, offset = write.view
+            layout.view(data, offset).copy_(write.staged)

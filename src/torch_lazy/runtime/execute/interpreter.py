@@ -80,7 +80,7 @@ def operands_of(
             if operand is not layouts[slot]:
                 if value.__class__ is Failure:  # It is about to be overwritten whole.
                     value = values[slot] = layouts[slot].empty()
-                value = operand.window(value, numbers[position])
+                value = operand.view(value, numbers[position])
             elif value.__class__ is Failure:
                 value = values[slot] = operand.empty()
         operands.append(value)

@@ -106,5 +106,5 @@ def _replaced_slot(program: Program, instruction: Instruction) -> int | None:
     if signature.operator.family not in _OVERWRITES or signature.written != [0]:
         return None
     slot: int = instruction.slots[0]
-    window = signature.operands[0]
-    return slot if window.dense and window.nbytes == program.layouts[slot].nbytes else None
+    view = signature.operands[0]
+    return slot if view.dense and view.nbytes == program.layouts[slot].nbytes else None

@@ -14,7 +14,7 @@ from torch_lazy.memory import weight_cache
 from torch_lazy.runtime.execute.backend_data import fetch
 from torch_lazy.runtime.execute.out_of_memory import has_room_for
 from torch_lazy.runtime.execute.stash import Stash, memory_of
-from torch_lazy.trace.storage.buffer import Resident
+from torch_lazy.trace.storage.buffer import BackendData
 from torch_lazy.trace.storage.layout import HOST, Layout
 
 TRIVIAL_BYTES = 4 << 20
@@ -56,7 +56,7 @@ class Backup:
         for slot in slots:
             data = values[slot]
             self._stash.put(
-                slot, fetch(data, layouts[slot]) if isinstance(data, Resident) else data
+                slot, fetch(data, layouts[slot]) if isinstance(data, BackendData) else data
             )
 
     def restore(self) -> None:
@@ -67,7 +67,7 @@ class Backup:
 
 def checksums(donors: Sequence[Any]) -> list[int] | None:
     """They can show that a run which failed had written nothing. None if they would be dear."""
-    if any(isinstance(x, Resident) or x.device != HOST for x in donors):
+    if any(isinstance(x, BackendData) or x.device != HOST for x in donors):
         return None
     if sum(x.nbytes for x in donors) > TRIVIAL_BYTES:
         return None

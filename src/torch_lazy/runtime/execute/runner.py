@@ -1,4 +1,4 @@
-"""One compiled form of a program: when it applies to a tape, and running it."""
+"""One executable of a program: when it applies to a tape, and running it."""
 
 import copy
 import math
@@ -19,11 +19,11 @@ from torch_lazy.lowering.plan import Plan, Request
 from torch_lazy.memory import hardware, weight_cache
 from torch_lazy.runtime.execute import rollback
 from torch_lazy.runtime.execute.backend_data import evict, host_copy
-from torch_lazy.runtime.execute.speed_check import Race
+from torch_lazy.runtime.execute.speed_check import SpeedCheck
 from torch_lazy.runtime.execute.stages import Staged
 from torch_lazy.runtime.execute.verdict import Verdict
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.storage.buffer import Failure, Resident
+from torch_lazy.trace.storage.buffer import BackendData, Failure
 from torch_lazy.trace.tape import DEAD, Tape
 
 
@@ -53,7 +53,7 @@ class Compiled:
         self.origin: tuple[str, bytes] | None = None
         """Its key in the disk cache, and the digest of what is stored there."""
         # A GPU runs on after a cut returns, so the cut's time says little about it.
-        self.race = Race(None if hardware.on_gpu else plan.interpreted)
+        self.speed_check = SpeedCheck(None if hardware.on_gpu else plan.interpreted)
         self.left_over = [
             x.op for part, supported in plan.parts if not supported for x in part.nodes
         ]
@@ -103,7 +103,7 @@ class Compiled:
         self._constants = self._pick_constants(constants)
 
     def sized_for(self, program: Program, integers: Integers) -> "Compiled | None":
-        """This symbolic form for one member of its family, or None if that has other sizes."""
+        """This symbolic one for one member of its family, or None if that has other sizes."""
         sizes = self.plan.fit and self.plan.fit.sizes_for(integers)
         if not sizes or not self._backend.fits_sizes(self._executable, sizes):
             return None
@@ -131,7 +131,7 @@ class Compiled:
         )
 
     def fits(self, tape: Tape) -> bool:
-        """Whether the tape has this form's constants, and needs no result that it omits."""
+        """Whether the tape has this one's constants, and needs no result that it omits."""
         numbers, buffers = tape.numbers, tape.buffers
         if self._pick_constants(numbers) != self._constants:
             return False
@@ -158,7 +158,7 @@ class Compiled:
             results, passed = self._call_with_backup(tape, inputs, execute)
             self._headroom.note_success(self._program_bytes, free)
         if self._owns_data:
-            tape.in_flight.update(results)
+            tape.unawaited.update(results)
         if not passed:
             tape.values.update((self._output_slots[i], results[i]) for i in self._updated)
             return False
@@ -216,8 +216,8 @@ class Compiled:
             inputs[i] = host_copy(inputs[i], self._layouts[self._input_slots[i]])
         if self._owns_data:
             for i, value in enumerate(inputs):
-                if value.__class__ is not Resident:
-                    value = Resident(self._name, backend, upload(backend, value, device))
+                if value.__class__ is not BackendData:
+                    value = BackendData(self._name, backend, upload(backend, value, device))
                     if i not in spared:
                         values[self._input_slots[i]] = value
                 inputs[i] = value.data
@@ -230,7 +230,9 @@ class Compiled:
         name, backend = self._name, self._backend
         check_results(name, backend, returned, self._output_types)
         if self._owns_data:
-            return [Resident(name, backend, data) for data in returned[: len(self._output_slots)]]
+            return [
+                BackendData(name, backend, data) for data in returned[: len(self._output_slots)]
+            ]
         pairs = zip(self._output_slots, returned, strict=False)
         results = [self._layouts[slot].conform(data) for slot, data in pairs]
         if self._may_alias:

@@ -32,7 +32,7 @@ def _disjoint(buffer: Buffer, a: Layout, a_offset: int, b: Layout, b_offset: int
         return True
     if a.dtype is not b.dtype:
         return False
-    # Interleaved windows, such as two columns: apart if they are apart along some dimension.
+    # Interleaved views, such as two columns: apart if they are apart along some dimension.
     total = buffer.layout.nbytes // a.dtype.itemsize
     a_box, b_box = a.grid(total, a_offset), b.grid(total, b_offset)
     if a_box is None or b_box is None or [x[0] for x in a_box] != [x[0] for x in b_box]:

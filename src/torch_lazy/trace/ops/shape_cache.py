@@ -1,4 +1,4 @@
-"""Shape inference by precedent, for ops that only compare and copy their operands' sizes.
+"""Cached shape rules, for ops that only compare and copy their operands' sizes.
 
 Take two calls whose sizes are equal in the same places, and whose strides are in the same order.
 If one is valid so is the other, and its results have the corresponding sizes, in the same order
@@ -17,7 +17,7 @@ from torch_lazy.trace.ops.operator import Operator
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.storage.layout import Layout
 
-MAX_PRECEDENTS = 16384
+MAX_RULES = 16384
 
 _FAMILIES = frozenset({
     "_log_softmax", "_log_softmax_backward_data", "_softmax", "_softmax_backward_data",
@@ -44,10 +44,10 @@ class _Result:
     """The dimensions, innermost first."""
 
 
-_precedents: dict[Any, Any] = {}
+_rules: dict[Any, Any] = {}
 
 
-class Pattern:
+class RuleKey:
     """All of a call but its sizes, which are numbered in order of appearance."""
 
     __slots__ = ("_key", "_signature", "_sizes")
@@ -79,16 +79,16 @@ class Pattern:
             dim = signature.arguments[1]
             self._sizes[_TOTAL] = sum(sum(each.shape[dim:][:1]) for each in layouts)
 
-    def follow(self) -> bool:
-        """Give the signature its results, if there is a precedent."""
-        returns = _precedents.get(self._key, self)
+    def apply_rule(self) -> bool:
+        """Give the signature its results, if a rule is cached."""
+        returns = _rules.get(self._key, self)
         if returns is self:
             return False
         results: list[Layout] = []
         self._signature.set_returns(self._instantiated(returns, results), results)
         return True
 
-    def set_precedent(self) -> None:
+    def cache_rule(self) -> None:
         """From the results that a kernel gave the signature."""
         if self._key is None or self._signature.resized:
             return
@@ -97,9 +97,9 @@ class Pattern:
         except ValueError:  # A result has a size that no operand has.
             return
         if self._instantiated(returns, []) == self._signature.returns:
-            if len(_precedents) >= MAX_PRECEDENTS:
-                _precedents.clear()
-            _precedents[self._key] = returns
+            if len(_rules) >= MAX_RULES:
+                _rules.clear()
+            _rules[self._key] = returns
 
     def _abstracted(self, returns: Any) -> Any:
         if isinstance(returns, tuple):
@@ -128,16 +128,16 @@ class Pattern:
         return results[-1]
 
 
-def pattern_of(signature: Signature) -> Pattern | None:
-    return Pattern(signature) if _goes_by_precedent(signature.operator) else None
+def rule_key_for(signature: Signature) -> RuleKey | None:
+    return RuleKey(signature) if _follows_rules(signature.operator) else None
 
 
 def forget() -> None:
-    _precedents.clear()
+    _rules.clear()
 
 
 @functools.cache
-def _goes_by_precedent(operator: Operator) -> bool:
+def _follows_rules(operator: Operator) -> bool:
     functional = operator.functional or operator
     is_known = operator.family in _FAMILIES or torch.Tag.pointwise in functional.op.tags
     is_plain = operator.op.namespace == "aten" and not any(x.is_out for x in operator.parameters)

@@ -2,7 +2,7 @@
 
 Small operands go through the hardware's own kernel, filled with placeholder values. That is exact,
 errors and strides included, and quicker than a meta kernel. Large ones go through the meta kernel.
-Either is skipped where an earlier call with other sizes is a precedent.
+Either is skipped where the shape cache has a rule from a call with other sizes.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from torch_lazy._torch.tensors import set_lazy_bits, storage_identity
 from torch_lazy.memory import hardware
 from torch_lazy.trace.ops import op_tables
 from torch_lazy.trace.ops.operator import Kind, Operator
-from torch_lazy.trace.ops.shape_cache import pattern_of
+from torch_lazy.trace.ops.shape_cache import rule_key_for
 from torch_lazy.trace.ops.signature import Number, Signature
 from torch_lazy.trace.storage.layout import HOST, Layout
 
@@ -48,8 +48,8 @@ def infer(operator: Operator, arguments: Sequence[Any], numbers: Sequence[Any]) 
             each.dtype in (torch.bool, torch.uint8) for each in layouts[1:]
         ):
             return None
-        pattern = pattern_of(signature)
-        if pattern is not None and pattern.follow() and _within_limits(signature, numbers):
+        key = rule_key_for(signature)
+        if key is not None and key.apply_rule() and _within_limits(signature, numbers):
             return _if_it_fits_in_memory(signature)
         try:
             if operator.has_shape_function:  # Its real kernel is not ours to try out.
@@ -59,8 +59,8 @@ def infer(operator: Operator, arguments: Sequence[Any], numbers: Sequence[Any]) 
                 _note_results(signature, *_run_on_placeholders(signature, numbers))
         except Exception:
             return None
-    if pattern is not None:
-        pattern.set_precedent()
+    if key is not None:
+        key.cache_rule()
     return _if_it_fits_in_memory(signature)
 
 

@@ -34,7 +34,7 @@ class Signature:
         "counter",
         "default_dtype",
         "flags",
-        "homes",
+        "free_lists",
         "limits",
         "only_updates_first",
         "operands",
@@ -75,18 +75,18 @@ class Signature:
         self.can_fail = False
         self.limits: tuple[float, float] | None = None
         """Set where a scalar outside this range may be an error, though others were not."""
-        self.homes: list[Any] = [None, None]
+        self.free_lists: list[Any] = [None, None]
         """Where free shells for `result` were last found: outside inference mode, and in it."""
         self.ordinal = 0
         """Of the device that the call is on."""
         self.parts: tuple[str, tuple[int, ...]] | None = None
-        """Its form and integers, once `forms` has been asked."""
+        """Its template and integers, once `templates` has been asked."""
         self._describe(arguments)
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """For a compiler's process, which must not be sent the shells' lazy tensors."""
         slots = {name: getattr(self, name) for name in self.__slots__ if name != "__weakref__"}
-        return None, slots | {"homes": [None, None]}
+        return None, slots | {"free_lists": [None, None]}
 
     def _describe(self, arguments: Sequence[Any]) -> None:
         operator = self.operator

@@ -1,4 +1,4 @@
-"""The state behind a lazy storage. Every tensor on that storage is a window on it."""
+"""The state behind a lazy storage. Every tensor on that storage is a view on it."""
 
 import operator
 import threading
@@ -30,7 +30,7 @@ class Failure:
         return self.kind(self.message)
 
 
-class Resident:
+class BackendData:
     """Data that a backend holds, in a form of its own."""
 
     __slots__ = ("__weakref__", "backend", "data", "name")
@@ -45,8 +45,8 @@ class Buffer:
     """Lives as an attribute of its storage, so it is alive exactly as long as some tensor is.
 
     | State    | `slot` | `data`                 |
-    | settled  | -1     | a tensor or a Resident |
-    | read     | >= 0   | a tensor or a Resident | pending ops read it, none writes it
+    | settled  | -1     | a tensor or a BackendData |
+    | read     | >= 0   | a tensor or a BackendData | pending ops read it, none writes it
     | pending  | >= 0   | None                   | pending ops make or write it
     | poisoned | any    | a Failure              |
     """
@@ -60,7 +60,7 @@ class Buffer:
         self,
         layout: Layout,
         device: torch.device,
-        data: torch.Tensor | Resident | Failure | None = None,
+        data: torch.Tensor | BackendData | Failure | None = None,
     ) -> None:
         self.layout = layout
         """Plain, and covers the storage. A tensor in `data` has this layout and no other owner."""
@@ -101,7 +101,9 @@ def bytes_held(device: torch.device | None = None) -> int:
     return sum(
         each.layout.nbytes
         for each in buffers
-        if each and device in (None, each.device) and isinstance(each.data, torch.Tensor | Resident)
+        if each
+        and device in (None, each.device)
+        and isinstance(each.data, torch.Tensor | BackendData)
     )
 
 
@@ -153,11 +155,11 @@ def adopt(data: torch.Tensor, device: torch.device) -> torch.Tensor:
     if layout.plain and not offset and layout.nbytes == nbytes:
         return Buffer(layout, device, data).new_tensor()
     flat = Layout.flat(nbytes, data.dtype)
-    whole = set_lazy_bits(flat.window(data, 0), False, False)
-    return window_on(Buffer(flat, device, whole).new_storage(), layout, offset)
+    whole = set_lazy_bits(flat.view(data, 0), False, False)
+    return view_on(Buffer(flat, device, whole).new_storage(), layout, offset)
 
 
-def window_on(storage: Any, layout: Layout, offset: int) -> torch.Tensor:
+def view_on(storage: Any, layout: Layout, offset: int) -> torch.Tensor:
     """A lazy tensor on an existing lazy storage."""
     tensor = new_tensor(storage, layout.dtype, layout.shape, layout.stride, offset)
     return set_lazy_bits(tensor, layout.conj, layout.neg)

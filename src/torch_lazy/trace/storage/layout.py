@@ -44,9 +44,9 @@ class Layout:
     plain: bool
     """Dense, and with neither bit set: the only kind of layout that a buffer has."""
     parts: tuple[str, tuple[int, ...]] | None
-    """Its form and integers, once `forms` has been asked."""
+    """Its template and integers, once `templates` has been asked."""
     arrangement: tuple[Any, ...] | None
-    """The order of its strides, once `precedents` has been asked."""
+    """The order of its strides, once `shape_cache` has been asked."""
 
     def __new__(
         cls,
@@ -106,10 +106,10 @@ class Layout:
     def grid(
         self, total: int, offset: int, rows: Iterable[int] = ()
     ) -> list[tuple[int, int, int, int]] | None:
-        """This window as a box in a storage of `total` elements, reshaped to suit it.
+        """This view as a box in a storage of `total` elements, reshaped to suit it.
 
         Gives (size, start, count, step) for each dimension of that reshape, or None where the
-        window is no such box, as with overlapping windows. The reshape also has a dimension for
+        view is no such box, as with overlapping views. The reshape also has a dimension for
         each stride in `rows`.
         """
         spans = [(self.stride[d], self.shape[d]) for d in self.axes]
@@ -136,7 +136,7 @@ class Layout:
             self.shape, self.stride, dtype=self.dtype, device=hardware.device
         )
 
-    def window(self, data: torch.Tensor, offset: int) -> torch.Tensor:
+    def view(self, data: torch.Tensor, offset: int) -> torch.Tensor:
         """A hardware tensor that reads the storage of `data` in this layout."""
         if data.dtype is self.dtype:
             view = data.as_strided(self.shape, self.stride, offset)

@@ -28,10 +28,12 @@ _made = 0
 
 
 class Shell:
-    __slots__ = ("attributes", "buffer", "home", "identity", "storage", "tensor")
+    __slots__ = ("attributes", "buffer", "free_list", "identity", "storage", "tensor")
 
-    def __init__(self, layout: Layout, device: torch.device, home: list["Shell"] | None) -> None:
-        self.home = home
+    def __init__(
+        self, layout: Layout, device: torch.device, free_list: list["Shell"] | None
+    ) -> None:
+        self.free_list = free_list
         """The free list that it returns to, if it is to be reused."""
         self.buffer = Buffer(layout, device)
         self.tensor = self.buffer.new_tensor()
@@ -43,14 +45,14 @@ class Shell:
 def take(ordinal: int, layout: Layout) -> Shell:
     """A shell for a new result, which is `shell.tensor.data`."""
     global _made
-    home = _free[_in_inference_mode()][ordinal, layout]
-    if home:
-        return home.pop()
+    free_list = _free[_in_inference_mode()][ordinal, layout]
+    if free_list:
+        return free_list.pop()
     _made += 1
     if _made > MAX_SHELLS:
         forget()
     # A watcher must hear of every result, so nothing is reused while there is one.
-    return Shell(layout, torch.device("lazy", ordinal), None if Buffer.watcher else home)
+    return Shell(layout, torch.device("lazy", ordinal), None if Buffer.watcher else free_list)
 
 
 def forget() -> None:
@@ -58,13 +60,13 @@ def forget() -> None:
     global _made
     _made = 0
     # A signature may still point to a list, and shells that are on a tape now will return to it.
-    for home in _dropped:
-        home.clear()
-    _dropped[:] = [home for homes in _free for home in list(homes.values())]
-    for home in _dropped:
-        home.clear()
-    for homes in _free:
-        homes.clear()
+    for free_list in _dropped:
+        free_list.clear()
+    _dropped[:] = [free_list for free_lists in _free for free_list in list(free_lists.values())]
+    for free_list in _dropped:
+        free_list.clear()
+    for free_lists in _free:
+        free_lists.clear()
 
 
 def in_use(shells: list[Shell]) -> list[Shell]:

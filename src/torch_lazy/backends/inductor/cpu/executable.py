@@ -37,7 +37,7 @@ class Built:
     guards: str
     donations: dict[int, int]
     """Those of the graph's that it takes."""
-    product_library: bytes | None
+    gemm_library: bytes | None
 
 
 class InductorExecutable:
@@ -45,8 +45,8 @@ class InductorExecutable:
         self.built = built
         self._runs = 0
         self._donations = sorted(built.donations.items())
-        if built.product_library is not None:
-            matmul.load_own_kernel(built.product_library)
+        if built.gemm_library is not None:
+            matmul.load_own_kernel(built.gemm_library)
         namespace = {**SUPPLIED, **built.constants, **_kernels(built)}
         exec(marshal.loads(built.bytecode), namespace)
         self._call: Any = namespace["call"]

@@ -1,4 +1,4 @@
-"""The library calls in Inductor's code: matrix products and convolutions."""
+"""The library calls in Inductor's code: matmuls and convolutions."""
 
 from typing import Any
 

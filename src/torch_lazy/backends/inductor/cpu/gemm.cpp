@@ -1,6 +1,6 @@
-// A float32 matrix product for AVX2 and AVX-512, blocked for the caches as Goto and van de Geijn
+// A float32 matmul for AVX2 and AVX-512, blocked for the caches as Goto and van de Geijn
 // describe. PyTorch's libraries are tuned for Intel's processors, and oneDNN copies a transposed
-// first factor. products.py takes this where it is faster.
+// first factor. matmul.py takes this where it is faster.
 
 #include <torch/csrc/inductor/cpp_prefix.h>
 #include <algorithm>
@@ -184,11 +184,11 @@ static void in_stretches(Index threads, Index rows, Index inner, Index columns, 
 }
 
 // c = bias + a @ b. Each thread takes a strip across the longest side, so that they share nothing.
-extern "C" void product(Index threads, Index rows, Index inner, Index columns,
-                        float* bias_data, Index bias_row_step,
-                        float* a_data, Index a_row_step, Index a_column_step,
-                        float* b_data, Index b_row_step, Index b_column_step,
-                        float* c_data, Index c_row_step) {
+extern "C" void gemm(Index threads, Index rows, Index inner, Index columns,
+                     float* bias_data, Index bias_row_step,
+                     float* a_data, Index a_row_step, Index a_column_step,
+                     float* b_data, Index b_row_step, Index b_column_step,
+                     float* c_data, Index c_row_step) {
   Matrix a{a_data, a_row_step, a_column_step}, b{b_data, b_row_step, b_column_step};
   Matrix bias{bias_data, bias_row_step, 1}, c{c_data, c_row_step, 1};
   if (inner >= 4 * threads * std::max(rows, columns) && rows * columns <= BLOCK_ROWS * DEPTH)
@@ -207,11 +207,11 @@ extern "C" void product(Index threads, Index rows, Index inner, Index columns,
   }
 }
 
-// Each thread takes whole products of a batch.
-extern "C" void products(Index threads, Index count, Index rows, Index inner, Index columns,
-                         float* a, Index a_step, Index a_row_step, Index a_column_step,
-                         float* b, Index b_step, Index b_row_step, Index b_column_step,
-                         float* c, Index c_step, Index c_row_step) {
+// Each thread takes whole matmuls of a batch.
+extern "C" void batched_gemm(Index threads, Index count, Index rows, Index inner, Index columns,
+                             float* a, Index a_step, Index a_row_step, Index a_column_step,
+                             float* b, Index b_step, Index b_row_step, Index b_column_step,
+                             float* c, Index c_step, Index c_row_step) {
 #pragma omp parallel for num_threads(threads)
   for (Index i = 0; i < count; i++)
     strip(rows, inner, columns, {a + i * a_step, a_row_step, a_column_step},

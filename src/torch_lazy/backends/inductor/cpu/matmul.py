@@ -1,6 +1,6 @@
-"""Matrix products by the fastest of MKL, oneDNN and `gemm.cpp`, for the processor and shape.
+"""Matmuls by the fastest of MKL, oneDNN and `gemm.cpp`, for the processor and shape.
 
-Each kind of product tries the routes in turn on its first real calls, so no work is wasted.
+Each kind of matmul tries the routes in turn on its first real calls, so no work is wasted.
 """
 
 import ctypes
@@ -52,7 +52,7 @@ def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tenso
     sizes = torch.get_num_threads(), *a.shape, b.shape[1]
     factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
     start = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0) * (bias.dim() - 1))
-    _own_kernel.product(*sizes, *start, *factors, out.data_ptr(), out.stride(0))
+    _own_kernel.gemm(*sizes, *start, *factors, out.data_ptr(), out.stride(0))
     return None
 
 
@@ -65,7 +65,7 @@ def _batch_by_own_kernel(_: None, a: torch.Tensor, b: torch.Tensor, out: torch.T
         return _batch_by_aten(None, a, b, out)
     sizes = torch.get_num_threads(), *a.shape, b.shape[2]
     factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
-    _own_kernel.products(*sizes, *factors, out.data_ptr(), *out.stride()[:2])
+    _own_kernel.batched_gemm(*sizes, *factors, out.data_ptr(), *out.stride()[:2])
     return None
 
 
@@ -90,7 +90,7 @@ def load_own_kernel(library: bytes) -> None:
     global _own_kernel
     if _own_kernel is None:
         kernel = load_library(library, ctypes.CDLL)
-        for function, count in ((kernel.product, 14), (kernel.products, 16)):
+        for function, count in ((kernel.gemm, 14), (kernel.batched_gemm, 16)):
             function.argtypes, function.restype = [ctypes.c_int64] * count, None
         _own_kernel = kernel
 
@@ -133,7 +133,7 @@ class _Trial:
 _chosen: dict[Any, _Route] = {}
 
 
-def _product(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+def _matmul(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
     (rows, inner), columns = a.shape, b.shape[1]
     if rows * inner * columns < MIN_MULTIPLIES or not _may_choose(bias, a, b):
         return _by_aten(bias, a, b, out)
@@ -162,7 +162,7 @@ def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def mm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
-    _product(None, a, b, out)
+    _matmul(None, a, b, out)
 
 
 def bmm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
@@ -184,6 +184,6 @@ def addmm(
     beta: Any = 1,
 ) -> None:
     if alpha == beta == 1:
-        _product(bias, a, b, out)
+        _matmul(bias, a, b, out)
     else:
         torch.addmm(bias, a, b, alpha=alpha, beta=beta, out=out)

@@ -1,4 +1,4 @@
-"""Grouped products, as an op that Inductor can trace. PyTorch's meta kernel takes only bfloat16."""
+"""Grouped matmuls, as an op that Inductor can trace. PyTorch's meta kernel takes only bfloat16."""
 
 from typing import Any
 

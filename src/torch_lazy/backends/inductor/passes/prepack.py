@@ -1,4 +1,4 @@
-"""Products and convolutions that prepare their weight once, while it stays unchanged.
+"""Matmuls and convolutions that prepare their weight once, while it stays unchanged.
 
 Otherwise each run casts a weight for autocast, and lays a filter out twice: channels-last for
 Inductor, and then in blocks for oneDNN.
@@ -24,7 +24,7 @@ _WEIGHT_AT = {aten.convolution.default: 1, aten.mm.default: 1, aten.addmm.defaul
 
 
 def _multiply(x: Any, weight: Any, bias: Any, transposed: bool) -> torch.Tensor:
-    cast = weight_cache.form_of(weight, x.dtype, lambda: weight.to(x.dtype))
+    cast = weight_cache.packed(weight, x.dtype, lambda: weight.to(x.dtype))
     cast = weight.to(x.dtype) if cast is None else cast
     cast = cast.t() if transposed else cast
     return (torch.mm(x, cast) if bias is None else torch.addmm(bias, x, cast)).contiguous()
@@ -40,15 +40,15 @@ def _convolve(x: Any, weight: Any, bias: Any, *options: Any) -> torch.Tensor:
     # A packed filter rounds differently from the first call, which determinism forbids.
     packs = x.dtype is torch.float32 and not torch.are_deterministic_algorithms_enabled()
     packs = packs and has_onednn()
-    form = weight_cache.form_of(
+    ready = weight_cache.packed(
         weight, (x.dtype, packs, repr(options)), packed if packs else laid_out
     )
-    if packs and form is not None:
-        result = onednn_convolution(x, form, bias, *options)
+    if packs and ready is not None:
+        result = onednn_convolution(x, ready, bias, *options)
     else:
         *steps, groups = options
-        form = laid_out() if form is None else form
-        result = aten.convolution.default(x, form, bias, *steps, False, (0, 0), groups)
+        ready = laid_out() if ready is None else ready
+        result = aten.convolution.default(x, ready, bias, *steps, False, (0, 0), groups)
     return result.contiguous(memory_format=_CHANNELS_LAST)
 
 

@@ -1,6 +1,6 @@
 """Writes that replace most of a tensor with a function of its own neighbouring elements.
 
-In place, such a sweep needs a temporary and a second pass to copy that back. Into a new tensor it
+In place, such a stencil needs a temporary and a second pass to copy that back. Into a new tensor it
 needs one pass, and a copy of the borders.
 """
 
@@ -23,7 +23,7 @@ _Box = list[tuple[int, int, int]]
 """A dimension, a start and an end, for each dimension that is narrowed."""
 
 
-def with_sweeps_out_of_place(graph: Graph) -> Graph:
+def with_stencils_out_of_place(graph: Graph) -> Graph:
     """A donated input whose successor is such a new tensor is no longer written over."""
     if graph.symbols:
         return graph
@@ -31,8 +31,8 @@ def with_sweeps_out_of_place(graph: Graph) -> Graph:
     fresh: set[Any] = set()
     producers = producers_in(graph.nodes)
     for node in graph.nodes:
-        if node.op is aten.slice_scatter.default and (sweep := _sweep(node, producers)):
-            b.define(node.results, _out_of_place(b, node.args[0], *sweep))
+        if node.op is aten.slice_scatter.default and (stencil := _stencil(node, producers)):
+            b.define(node.results, _out_of_place(b, node.args[0], *stencil))
             fresh.add(node.results)
             continue
         b.keep(node)
@@ -42,8 +42,8 @@ def with_sweeps_out_of_place(graph: Graph) -> Graph:
     return dataclasses.replace(b.rewritten(graph), donations=types.MappingProxyType(donations))
 
 
-def _sweep(write: Node, producers: dict[Value, Node]) -> tuple[_Box, Value] | None:
-    """Where nested slice writes put which value, if they are a sweep."""
+def _stencil(write: Node, producers: dict[Value, Node]) -> tuple[_Box, Value] | None:
+    """Where nested slice writes put which value, if they are a stencil."""
     base, box = write.args[0], []
     while True:
         outer, value, dim, start, end, step = write.args
@@ -58,10 +58,10 @@ def _sweep(write: Node, producers: dict[Value, Node]) -> tuple[_Box, Value] | No
         write = inner
     size = math.prod(base.shape)
     is_large = size >= MIN_ELEMENTS and math.prod(value.shape) >= MIN_SHARE * size
-    return (box, value) if is_large and len(_windows(value, base, producers)) > 1 else None
+    return (box, value) if is_large and len(_views(value, base, producers)) > 1 else None
 
 
-def _windows(value: Value, base: Value, producers: dict[Value, Node]) -> set[Any]:
+def _views(value: Value, base: Value, producers: dict[Value, Node]) -> set[Any]:
     """The distinct slices of `base` that the value is a pointwise function of."""
     found, seen = set(), {value}
     waiting: list[tuple[Value, tuple[Any, ...]]] = [(value, ())]
