@@ -203,8 +203,8 @@ def test_random_programs_match_eager(name, programs):
 
 
 def test_the_programs_catch_a_key_that_ignores_wiring(monkeypatch):
-    def careless_key(tape, executor_key):
-        return tuple(item for item in tape.code if not isinstance(item, int))
+    def careless_key(code, executor_key):
+        return tuple(item for item in code if not isinstance(item, int))
 
     monkeypatch.setattr(graphs, "key_of", careless_key)
     with pytest.raises((AssertionError, BaseExceptionGroup)):

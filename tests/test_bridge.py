@@ -153,8 +153,8 @@ def test_a_channels_last_convolution_can_be_viewed():
 
 
 def test_a_loop_that_never_reads_is_cut_into_one_graph(monkeypatch):
-    monkeypatch.setattr("torch_lazy.trace.tape.MAX_CODE_LENGTH", 300)
-    torch_lazy.trace.tape.tapes[0].clear()
+    monkeypatch.setattr("torch_lazy.trace.tape.MAX_LENGTH", 300)
+    torch_lazy.trace.device_state.states[0].tape.limit = 300
 
     def relax(x):
         for _ in range(20):

@@ -19,7 +19,7 @@ from planted_fault import CosineForSine
 import torch_lazy
 from torch_lazy import MismatchError, StrictError, config, explain, mark_step, metrics, strict
 from torch_lazy.runtime.compile import queue
-from torch_lazy.trace.tape import tapes
+from torch_lazy.trace.device_state import states
 
 
 def here(offset=0):
@@ -375,7 +375,7 @@ def test_spans_appear_in_the_profiler_and_messages_in_the_log(monkeypatch):
 def test_a_wait_for_compiles_is_no_part_of_recording_the_pending_ops(monkeypatch):
     monkeypatch.setattr(queue, "is_idle", iter([False, True]).__next__)
     pending = ramp(3).to("lazy") + 1
-    tape = tapes[pending.device.index]
+    tape = states[pending.device.index].tape
     started = tape.started
     torch_lazy.wait_compiles()
     monkeypatch.undo()

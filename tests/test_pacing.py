@@ -8,6 +8,7 @@ from helpers import LAZY, assert_matches_eager, count, ramp, recorded_ops
 
 from torch_lazy.runtime import cuts
 from torch_lazy.trace import tape
+from torch_lazy.trace.device_state import states
 
 
 def sightings():
@@ -40,8 +41,8 @@ def test_a_training_loop_without_mark_step_settles(logging, accumulation):
 
 
 def set_limit(monkeypatch, length):
-    monkeypatch.setattr(tape, "MAX_CODE_LENGTH", length)
-    tape.tapes[0].limit = length
+    monkeypatch.setattr(tape, "MAX_LENGTH", length)
+    states[0].tape.limit = length
 
 
 def seven_ops(x, weight):
@@ -89,7 +90,7 @@ def test_uploads_and_draws_are_cut_before_they_fill_the_memory(monkeypatch, batc
     total = torch.zeros(()).to(LAZY)
     for _ in range(60):
         total += batch().sum()
-        assert tape.tapes[0].uploaded <= 2000
+        assert states[0].tape.hints.uploaded <= 2000
     assert count("UncachedCompile") <= 3 and count("CachedCompile") >= 10
     assert total.item() == 6000
 

@@ -12,8 +12,8 @@ from torch_lazy.config import config
 from torch_lazy.device import module
 from torch_lazy.runtime import closures, events, executor
 from torch_lazy.trace import recorder
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import is_lazy
-from torch_lazy.trace.tape import tapes
 
 _settings: dict[str, Any] = {"force_fallback": "", "symbolic_shapes": False}
 
@@ -25,9 +25,9 @@ def _mark_step(device: str = "", devices: Sequence[str] = (), wait: bool = True)
 def _sync_multi(
     tensors: Sequence[Any], devices: Sequence[str], wait: bool = True, sync_ltc_data: bool = True
 ) -> None:
-    chosen = [tapes[i] for i in {each.device.index for each in tensors if is_lazy(each)}]
-    for tape in chosen:
-        executor.cut(tape, events.SYNCHRONIZE)
+    chosen = [states[i] for i in {each.device.index for each in tensors if is_lazy(each)}]
+    for state in chosen:
+        executor.cut(state, events.SYNCHRONIZE)
     if wait:
         executor.wait_for(chosen)
 

@@ -14,13 +14,13 @@ from torch_lazy.lowering.subprogram import Subprogram
 from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.pending import graph_text, pending_for
 from torch_lazy.trace import recorder
+from torch_lazy.trace.run import Run
 from torch_lazy.trace.storage.layout import Layout
-from torch_lazy.trace.tape import Tape
 
 _FORMATS = ("text", "backend", "dot")
 
 _latest: list[Any] = []
-"""The last cut's program, numbers and buffers."""
+"""The last cut's program, numbers and live slots."""
 
 
 def of_tensors(tensors: Sequence[torch.Tensor], format: str) -> str:
@@ -30,13 +30,13 @@ def of_tensors(tensors: Sequence[torch.Tensor], format: str) -> str:
 def of_latest_cut(format: str = "backend") -> str:
     if not _latest:
         raise RuntimeError("no graph has been cut yet")
-    program, numbers, buffers = _latest
-    live = [slot for slot in program.changed if buffers[slot]() is not None]
+    program, numbers, slots = _latest
+    live = [slot for slot in program.changed if slot in slots]
     return graph_text(Subprogram(program.instructions, program.layouts, numbers, live), format)
 
 
-def observe_cut(entry: Entry, tape: Tape) -> None:
-    _latest[:] = entry.program, tape.numbers, tape.buffers
+def observe_cut(entry: Entry, run: Run) -> None:
+    _latest[:] = entry.program, run.numbers, set(run.live)
     path = os.environ.get("LTC_SAVE_TENSORS_FILE")
     if not path:
         return

@@ -73,9 +73,9 @@ class _Extracted:
                 _checked_copy(x, subprogram.layouts[slot])
                 for x, slot in zip(inputs, subprogram.inputs, strict=False)
             ]
-            tape, buffers = subprogram.tape(self.device, data, self._numbers(inputs[count:]))
-            executor.cut(tape, events.SYNCHRONIZE)
-            cuts.raise_failure(tape)
+            state, buffers = subprogram.recorded(self.device, data, self._numbers(inputs[count:]))
+            executor.cut(state, events.SYNCHRONIZE)
+            cuts.raise_failure(state)
             whole = {each: host_copy(each.data, each.layout) for each in buffers}
             pairs = zip(buffers, self.views, strict=True)
             return [layout.view(whole[each], offset) for each, (layout, offset) in pairs]

@@ -11,12 +11,13 @@ from torch_lazy import worker
 from torch_lazy._torch import flags, patches
 from torch_lazy.memory import hardware
 from torch_lazy.runtime import auto_cut, cuts, events, executor
+from torch_lazy.trace.device_state import DeviceState, states
 from torch_lazy.trace.source_lines import user_line
-from torch_lazy.trace.tape import Tape, lock, tapes
+from torch_lazy.trace.tape import lock
 
 
 def install() -> None:
-    Tape.when_full = cut_full_tape
+    DeviceState.when_full = cut_full_tape
     register_optimizer_step_post_hook(_cut_before_next_op)
     patches.on_manual_seed(lambda seed: executor.current_executor().set_seed(seed))
     flags.around_changes(_nothing_pending)
@@ -30,23 +31,23 @@ def _nothing_pending() -> Iterator[None]:
         yield
         return
     with lock:
-        for tape in [] if cuts.depth else list(tapes.values()):
-            executor.cut(tape, events.FLAG)
+        for state in [] if cuts.depth else list(states.values()):
+            executor.cut(state, events.FLAG)
         yield
 
 
-def cut_full_tape(tape: Tape) -> None:
+def cut_full_tape(state: DeviceState) -> None:
     with lock:
-        if tape.step_site:
-            executor.cut(tape, events.OPTIMIZER, tape.step_site)
-        elif (limit := auto_cut.next_limit(tape)) is not None:
-            executor.cut(tape, events.LONG_TAPE)
-            tape.limit = limit
+        if site := state.tape.hints.step_site:
+            executor.cut(state, events.OPTIMIZER, site)
+        elif (limit := auto_cut.next_limit(state.tape)) is not None:
+            executor.cut(state, events.LONG_TAPE)
+            state.tape.limit = limit
 
 
 def _cut_before_next_op(*step: Any) -> None:
     """Not at once: `zero_grad` usually follows, and then the gradients need not be stored."""
     if not torch.compiler.is_compiling():
-        for tape in list(tapes.values()):
-            if tape.code:
-                tape.limit, tape.step_site = 0, user_line()
+        for tape in [each.tape for each in list(states.values())]:
+            if tape.length:
+                tape.limit, tape.hints.step_site = 0, user_line()

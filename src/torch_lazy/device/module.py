@@ -13,8 +13,9 @@ from torch_lazy.memory import allocator, hardware, weight_cache
 from torch_lazy.runtime import closures, events, executor
 from torch_lazy.runtime.closures import add_step_closure
 from torch_lazy.runtime.executor import wait_compiles
+from torch_lazy.trace.device_state import state_for, states
 from torch_lazy.trace.storage.buffer import bytes_held
-from torch_lazy.trace.tape import lock, tape_for, tapes
+from torch_lazy.trace.tape import lock
 
 __all__ = [
     "Event", "Stream", "add_step_closure", "current_device", "current_stream", "device",
@@ -50,14 +51,14 @@ def wait_device_ops(devices: Iterable[_Device] | None = None) -> None:
     """Wait for the graphs that have been cut, and raise if one failed. Does not cut."""
     given = [devices] if isinstance(devices, (str, int, torch.device)) else devices or [None]
     for device in map(named_device, given):
-        executor.wait_for([tape_for(device)] if device else list(tapes.values()))
+        executor.wait_for([state_for(device)] if device else list(states.values()))
 
 
 def synchronize(device: _Device = None) -> None:
     """Run what has been recorded and wait for it, without ending the step."""
-    tape = tape_for(named_device(device) or torch.device("lazy"))
-    executor.cut(tape, events.SYNCHRONIZE)
-    executor.wait_for([tape])
+    state = state_for(named_device(device) or torch.device("lazy"))
+    executor.cut(state, events.SYNCHRONIZE)
+    executor.wait_for([state])
 
 
 def memory_allocated(device: _Device = None) -> int:

@@ -18,9 +18,9 @@ from torch_lazy.device.fused_random_ops import fused
 from torch_lazy.device.kernels import kernel_in
 from torch_lazy.memory import hardware
 from torch_lazy.trace.capture import hoisted
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import adopt
 from torch_lazy.trace.storage.layout import Layout
-from torch_lazy.trace.tape import tapes
 
 KERNELS: dict[str, Kernel] = {}
 
@@ -37,7 +37,7 @@ def _drawn(op: Op, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Ten
 def _uploaded(draw: Callable[[], torch.Tensor], device: torch.device) -> torch.Tensor:
     def upload() -> torch.Tensor:
         drawn = draw()
-        tapes[device.index].note_upload(drawn.nbytes)
+        states[device.index].note_upload(drawn.nbytes)
         return adopt(drawn, device)
 
     return hoisted(upload)

@@ -8,9 +8,10 @@ from torch_lazy._torch.dispatch import Kernel, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_view
 from torch_lazy.device.kernels import kernel_in
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import buffer_of, buffer_of_storage, view_on
 from torch_lazy.trace.storage.layout import Layout
-from torch_lazy.trace.tape import lock, tapes
+from torch_lazy.trace.tape import lock
 
 KERNELS: dict[str, Kernel] = {}
 
@@ -25,7 +26,7 @@ def resize_buffer(storage: Any, nbytes: int, dtype: torch.dtype = torch.uint8) -
         if kept.numel:
             old = view_on(buffer.fitted(storage), kept, 0)
             view_on(fresh.untyped_storage(), kept, 0).copy_(old)
-        tapes[buffer.ordinal].exchange(buffer, buffer_of(fresh))
+        states[buffer.ordinal].exchange(buffer, buffer_of(fresh))
 
 
 def take_dtype_from_first_tensor(storage: Any) -> Any:
@@ -43,7 +44,7 @@ def _retype(storage: Any, layout: Layout, offset: int) -> None:
     with lock, bare_kernels(), no_overrides():
         buffer = buffer_of_storage(storage)
         typed = view_on(storage, whole, 0).clone()
-        tapes[buffer.ordinal].exchange(buffer, buffer_of(typed))
+        states[buffer.ordinal].exchange(buffer, buffer_of(typed))
 
 
 def _place(

@@ -11,9 +11,10 @@ from torch_lazy.backends import topology
 from torch_lazy.device.kernels import kernel_in, recorder_for
 from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import hardware_view
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import adopt, is_lazy
 from torch_lazy.trace.storage.layout import HOST, Layout
-from torch_lazy.trace.tape import lock, tapes
+from torch_lazy.trace.tape import lock
 
 KERNELS: dict[str, Kernel] = {}
 
@@ -46,7 +47,7 @@ def _to_copy(
         with metrics.timed("TransferToDeviceTime"):
             data = aten._to_copy.default(source, device=hardware.device, **options)
             uploaded = adopt(data, target)
-        tapes[target.index].note_upload(uploaded.nbytes)
+        states[target.index].note_upload(uploaded.nbytes)
         return uploaded
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from torch_lazy.device.hooks import cut_full_tape
 from torch_lazy.diagnostics.difference import describe_new
 from torch_lazy.runtime import cuts, events
-from torch_lazy.trace.tape import tapes
+from torch_lazy.trace.device_state import states
 
 _KINDS = ("new graph", "recompile", "fallback", "cut")
 
@@ -56,6 +56,6 @@ def strict(allow: Collection[str] = ()) -> Iterator[None]:
 
 def _cut_finished_steps() -> None:
     """The cut after `optimizer.step()` waits for the next op, which may be outside the block."""
-    for tape in list(tapes.values()):
-        if tape.step_site:
-            cut_full_tape(tape)
+    for state in list(states.values()):
+        if state.tape.hints.step_site:
+            cut_full_tape(state)

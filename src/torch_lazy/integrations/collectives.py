@@ -1,7 +1,7 @@
 """`torch.distributed`'s collectives on lazy tensors.
 
 Each cuts, and starts the hardware's own collective on the data, so ranks agree on their order
-wherever else they cut. Only the wait is put off: see `runtime/futures.py`.
+wherever else they cut. Only the wait is put off: see `runtime/execute/futures.py`.
 """
 
 import atexit
@@ -25,10 +25,11 @@ from torch_lazy.runtime.execute import futures
 from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
 from torch_lazy.runtime.execute.futures import Future, PendingWrite, View
 from torch_lazy.runtime.packing import pack
+from torch_lazy.trace.device_state import DeviceState, states
 from torch_lazy.trace.source_lines import user_line
 from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure, buffer_of, is_lazy
 from torch_lazy.trace.storage.layout import Layout
-from torch_lazy.trace.tape import Tape, lock, tapes
+from torch_lazy.trace.tape import lock
 
 # The schemas do not say what is written. In the other ops it is the arguments named "output...".
 _IN_PLACE = frozenset({"allreduce_", "allreduce_coalesced_", "reduce_"})
@@ -47,21 +48,20 @@ def install() -> None:
             distributed.register_lazy_kernel(name, functools.partial(kernel, short))
     distributed.serve_lazy_from(lambda: hardware.device)
     distributed.accept_lazy_device_ids(topology.check_ordinal)
-    distributed.before_shutdown(futures.wait_for_all, in_use=lambda: bool(tapes))
+    distributed.before_shutdown(futures.wait_for_all, in_use=lambda: bool(states))
     atexit.register(futures.wait_for_all)
 
 
-def _cut(tape: Tape, tensors: list[torch.Tensor]) -> None:
+def _cut(state: DeviceState, tensors: list[torch.Tensor]) -> None:
     with lock:
-        if tape.before_release is not None:
-            tape.before_release()  # A capture must send nothing, even if its tape is empty.
-        pack(tape, map(buffer_of, tensors))
-        executor.cut(tape, events.COLLECTIVE)
+        state.refuse_in_capture()  # A capture must send nothing, even if its tape is empty.
+        pack(state, map(buffer_of, tensors))
+        executor.cut(state, events.COLLECTIVE)
 
 
 def _barrier(name: str, tensor: torch.Tensor, *args: Any) -> Any:
     """Its tensor only names the device. It orders more than tensors, so its wait is real."""
-    _cut(_tape_of(name, [tensor]), [tensor])
+    _cut(_state_of(name, [tensor]), [tensor])
     with bare_kernels(), no_overrides():
         return op_named(f"c10d::{name}")(Layout.of(tensor).empty(), *args)
 
@@ -72,14 +72,14 @@ def _collective(name: str, *args: Any) -> Any:
     if "async_op" in named:
         named["async_op"] = True  # Otherwise NCCL gives no work to wait for.
     tensors = _tensors_in(args)
-    tape = _tape_of(name, tensors)
+    state = _state_of(name, tensors)
     reads, writes = _roles(name, named)
     with lock, bare_kernels(), no_overrides():
-        _cut(tape, tensors)
+        _cut(state, tensors)
         futures.make_room()
         for each in tensors:
             futures.wait_for_buffer(buffer_of(each), [_view_of(each)])
-        operands = _Operands(tape, _tensors_in([named[key] for key in reads]))
+        operands = _Operands(state, _tensors_in([named[key] for key in reads]))
         with HeldInterrupt():
             lowered = [
                 _map(functools.partial(operands.lower, key in reads, key in writes), value)
@@ -136,7 +136,7 @@ def _view_of(tensor: torch.Tensor) -> View:
     return Layout.of(tensor), int(tensor.storage_offset())
 
 
-def _tape_of(name: str, tensors: list[torch.Tensor]) -> Tape:
+def _state_of(name: str, tensors: list[torch.Tensor]) -> DeviceState:
     device = next(each.device for each in tensors if is_lazy(each))
     for each in tensors:
         if each.device != device:
@@ -144,21 +144,23 @@ def _tape_of(name: str, tensors: list[torch.Tensor]) -> Tape:
                 f"Expected all tensors to be on the same device, but c10d::{name} got {device} "
                 f"and {each.device}; move them with .to('{device}')"
             )
-    return tapes[device.index]
+    return states[device.index]
 
 
 class _Operands:
     """The hardware tensors that stand in for one call's lazy ones."""
 
-    def __init__(self, tape: Tape, sent: list[torch.Tensor]) -> None:
-        self.tape = tape
+    def __init__(self, state: DeviceState, sent: list[torch.Tensor]) -> None:
+        self.state = state
         self.failure = next(filter(None, (self._failure_of(buffer_of(x)) for x in sent)), None)
         """Why some of the data to be sent does not exist."""
         self.targets: list[tuple[Buffer, View, torch.Tensor, bool]] = []
         """Each view that is written, its stand-in, and whether that is the whole buffer."""
 
     def _failure_of(self, buffer: Buffer) -> Failure | None:
-        return buffer.data if isinstance(buffer.data, Failure) else self.tape.stale.get(buffer)
+        return (
+            buffer.data if isinstance(buffer.data, Failure) else self.state.errors.stale.get(buffer)
+        )
 
     def lower(self, is_read: bool, is_written: bool, tensor: torch.Tensor) -> torch.Tensor:
         """Only a buffer that is written whole is used in place.
@@ -195,8 +197,8 @@ class _Operands:
                 if whole:
                     buffer.data = buffer.layout.view(stand_in, 0)
                 write = PendingWrite(future, view, None if whole else stand_in)
-                self.tape.pending_writes.setdefault(buffer, []).append(write)
-            elif buffer not in self.tape.stale:
+                self.state.pending_writes.setdefault(buffer, []).append(write)
+            elif buffer not in self.state.errors.stale:
                 buffer.data = self.failure
 
 

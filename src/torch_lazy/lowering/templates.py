@@ -8,14 +8,12 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from operator import ne as is_not_equal
 from typing import Any
 
 from torch_lazy._torch.dispatch import size_arguments
-from torch_lazy.trace.block import Block
 from torch_lazy.trace.ops.operator import Operator
 from torch_lazy.trace.ops.signature import Signature
-from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage.layout import Layout
 
 _SIZE = "#"
@@ -32,34 +30,10 @@ def split(program: Program) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
     return (templates, tuple(program.inputs), wiring), list(integers)
 
 
-def resized_like(program: Program, old: Sequence[Any], new: Sequence[Any]) -> Program | None:
-    """The program of the code `new`, if that differs only in sizes from this one's, `old`.
-
-    It shares the instructions that are the same: a growing cache makes a new program every step.
-    """
-    changed = dict(itertools.compress(zip(old, new, strict=True), map(is_not_equal, old, new)))
-    blocks = itertools.compress(old, map(isinstance, old, itertools.repeat(Block)))
-    if any(signature in changed for block in blocks for signature, _ in block.steps):
-        return None  # It has changed outside a block, but not in it.
-    for before, after in changed.items():
-        if before.__class__ is not after.__class__ or before.__class__ not in _PARTS:
-            return None
-        if _PARTS[before.__class__](before)[0] != _PARTS[before.__class__](after)[0]:
-            return None
-    if list(map(changed.get, old, old)) != new:  # Two sizes were equal, and no longer are.
-        return None
-    result = copy.copy(program)
-    result.layouts = layouts = list(program.layouts)
-    result.instructions = list(program.instructions)
-    for slot in program.inputs:
-        layouts[slot] = changed.get(layouts[slot], layouts[slot])
-    for i, each in enumerate(program.instructions):
-        if signature := changed.get(each.signature):
-            rest = each.slots, each.first_number, each.results, each.last_uses
-            result.instructions[i] = Instruction(signature, *rest)
-            layouts[each.results.start : each.results.stop] = signature.results
-    vars(result).pop("nbytes", None)
-    return result
+def differ_only_in_sizes(a: Any, b: Any) -> bool:
+    """Whether two layouts or two signatures do. False for anything else."""
+    parts = _PARTS.get(a.__class__)
+    return parts is not None and a.__class__ is b.__class__ and parts(a)[0] == parts(b)[0]
 
 
 def with_integers(program: Program, integers: Sequence[Sequence[Any]]) -> Program:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_lazy.trace import tape as tapes
-from torch_lazy.trace.tape import Tape, is_op
+from torch_lazy.trace.tape import Tape
 
-LOOP_CODE_LENGTH = 3000
+LOOP_LENGTH = 3000
 """About 1,000 ops. Once a loop has been found, a short graph of it compiles sooner."""
 
 PATIENCE = 4
@@ -23,32 +23,32 @@ class Countdown:
     ops: int
     """Until the cut."""
     counted: int
-    """How much of the code that takes into account."""
+    """How much of the tape that takes into account."""
     next_limit: int
 
 
 def next_limit(tape: Tape) -> int | None:
     """For a tape over its limit: None to go on, or else cut, and give the next tape this limit."""
-    code = tape.code
-    if tape.countdown is None:
-        starts = [i for i, item in enumerate(code) if is_op(item)]
-        ops = [code[i] for i in starts]
+    hints = tape.hints
+    if hints.countdown is None:
+        entries = dict(tape.ops())
+        ops = entries.values()
         period = _period(ops)
-        is_heavy = tape.uploaded > tapes.MAX_UPLOADED_BYTES
-        may_grow = not is_heavy and tape.limit > 0 and len(code) <= PATIENCE * tapes.MAX_CODE_LENGTH
+        is_heavy = hints.uploaded > tapes.MAX_UPLOADED_BYTES
+        may_grow = not is_heavy and tape.limit > 0 and tape.length <= PATIENCE * tapes.MAX_LENGTH
         if period is None and may_grow:
             tape.limit *= 2
             return None
         # Sizes may change from one iteration to the next.
         period = period or _period(getattr(each, "operator", each) for each in ops)
         if period is None:
-            return tapes.MAX_CODE_LENGTH
-        two_iterations = 2 * (len(code) - starts[-period])
-        limit = max(min(LOOP_CODE_LENGTH, tapes.MAX_CODE_LENGTH), two_iterations)
-        tape.countdown = Countdown(-len(ops) % period, len(code), limit)
-    countdown: Countdown = tape.countdown
-    countdown.ops -= sum(map(is_op, code[countdown.counted :]))
-    countdown.counted = len(code)
+            return tapes.MAX_LENGTH
+        two_iterations = 2 * (tape.length - [*entries][-period])
+        limit = max(min(LOOP_LENGTH, tapes.MAX_LENGTH), two_iterations)
+        hints.countdown = Countdown(-len(ops) % period, tape.length, limit)
+    countdown: Countdown = hints.countdown
+    countdown.ops -= len([*tape.ops(countdown.counted)])
+    countdown.counted = tape.length
     return countdown.next_limit if countdown.ops <= 0 else None
 
 

@@ -28,17 +28,19 @@ from torch_lazy.runtime.execute.interpreter import interpret
 from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
 from torch_lazy.runtime.execute.runner import Compiled, InputsLost
 from torch_lazy.runtime.hooks import Hooks
+from torch_lazy.trace.device_state import DeviceState, states
 from torch_lazy.trace.ops.operator import operator_for
+from torch_lazy.trace.run import Run
 from torch_lazy.trace.source_lines import user_line
 from torch_lazy.trace.storage.buffer import Failure
-from torch_lazy.trace.tape import Tape, lock, tapes
+from torch_lazy.trace.tape import lock
 
 OUT_OF_MEMORY = "its executable ran out of memory, so that run was interpreted"
 
 cache = GraphCache()
 
-observers: list[Callable[[Entry, Tape], Callable[[bool], None] | None]] = []
-"""Each sees a tape before it runs. What it returns is then told whether that run was compiled."""
+observers: list[Callable[[Entry, Run], Callable[[bool], None] | None]] = []
+"""Each sees a run before it starts. What it returns is then told whether that was compiled."""
 
 depth = 0
 """How many tapes are being compiled or run, by the thread that holds their lock."""
@@ -55,27 +57,27 @@ def offer_seed(seed: int) -> None:
     _seed, _seeded = seed, weakref.WeakSet()
 
 
-def cut(tape: Tape, executor: Hooks, cause: str, site: str | None = None) -> None:
-    """Run everything pending on a tape."""
+def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None) -> None:
+    """Run everything pending on a device."""
     global depth
     with lock:
         # It repeats if a signal's handler returns, or one or a finalizer records meanwhile.
-        while tape.code:
-            if tape.pending_writes:
-                futures.wait_for_inputs(tape)
+        while state.has_pending_ops:
+            if state.pending_writes and not state.unfinished:
+                futures.wait_for_inputs(state)
             site = site or user_line()
             start = time.perf_counter()
-            events.current.seconds["recording"] += start - (tape.started or start)
-            tape.started = 0.0
             backend = current_backend()
-            executor_key = executor.graph_key(tape.device)
+            executor_key = executor.graph_key(state.device)
             with HeldInterrupt():
-                tape.release_shells()
-                entry = cache.entry_for(tape, executor_key, site)
-            afterwards = [observer(entry, tape) for observer in observers]
+                run = state.seal()
+                entry = cache.entry_for(run.tape, executor_key, site)
+            events.current.seconds["recording"] += start - (run.tape.started or start)
+            run.tape.started = 0.0
+            afterwards = [observer(entry, run) for observer in observers]
             depth += 1
             try:
-                compiled = _run_somehow(entry, tape, backend, executor)
+                compiled = _run_somehow(entry, run, backend, executor)
             finally:
                 depth -= 1
             _report(entry, cause, site, time.perf_counter() - start, compiled)
@@ -86,75 +88,71 @@ def cut(tape: Tape, executor: Hooks, cause: str, site: str | None = None) -> Non
             _announce(entry, cause, site, compiled)
 
 
-def raise_failure(tape: Tape) -> None:
+def raise_failure(state: DeviceState) -> None:
     """Raise, once, the first error among this thread's ops, or an ended thread's, on a device."""
-    if not tape.unraised:
+    if not state.errors.unraised:
         return
     with lock:
-        me = threading.current_thread()
-        ours = [each for each in tape.unraised if each is me or not each.is_alive()]
+        me, unraised = threading.current_thread(), state.errors.unraised
+        ours = [each for each in unraised if each is me or not each.is_alive()]
         if not ours:
             return
-        failure = tape.unraised.pop(ours[0])
-        if not tape.unraised:
-            tape.stale.clear()
+        failure = unraised.pop(ours[0])
+        if not unraised:
+            state.errors.stale.clear()
         drop_poisoned_state()
     raise failure.error()
 
 
-def raise_lack_of_memory(tape: Tape) -> None:
+def raise_lack_of_memory(state: DeviceState) -> None:
     """It does not wait for a read, since a program may want to try the step again, smaller."""
-    failure = tape.unraised.get(threading.current_thread()) if tape.unraised else None
+    failure = state.errors.unraised.get(threading.current_thread())
     if failure is not None and is_out_of_memory(failure.error()):
-        raise_failure(tape)
+        raise_failure(state)
 
 
 def _run_somehow(
-    entry: Entry, tape: Tape, backend: Backend | None, executor: Hooks
+    entry: Entry, run: Run, backend: Backend | None, executor: Hooks
 ) -> Compiled | None:
     """Gives the executable that produced the results, if one did."""
     if backend is None:
-        _interpret(entry, tape)
+        _interpret(entry, run)
         return None
     compiled = None
     try:
-        compiled = policy.executable_for(entry, tape, backend, executor)
+        compiled = policy.executable_for(entry, run, backend, executor)
         start = time.perf_counter()
-        has_run = compiled is not None and _run(compiled, entry, tape, backend, executor)
+        has_run = compiled is not None and _run(compiled, entry, run, backend, executor)
     except Warning:
-        raise  # The user has made warnings errors. The tape is still pending.
+        raise  # The user has made warnings errors. The run is still to be done.
     except Exception as error:
-        _recover(error, entry, tape, backend, compiled)
+        _recover(error, entry, run, backend, compiled)
         return None
     if not has_run:
-        _interpret(entry, tape)
+        _interpret(entry, run)
     if entry.trial is not None:  # Its time says nothing about either side.
         return compiled if has_run and entry.trial[0].mismatch is None else None
-    if (
-        (entry.speed_check or entry.is_candidate)
-        and (has_run or compiled is None)
-        and not tape.done
-    ):
+    if (entry.speed_check or entry.is_candidate) and (has_run or compiled is None) and not run.done:
         policy.after_run(entry, time.perf_counter() - start, backend, executor)
     return compiled if has_run else None
 
 
-def _run(compiled: Compiled, entry: Entry, tape: Tape, backend: Backend, executor: Hooks) -> bool:
+def _run(compiled: Compiled, entry: Entry, run: Run, backend: Backend, executor: Hooks) -> bool:
     if _seeded is not None and backend not in _seeded:
         backend.set_seed(_seed)
         _seeded.add(backend)
     is_checked = first_run.is_due(compiled, backend)
     span = events.span("checking" if is_checked else "compiled", entry.number)
     with span, HeldInterrupt(), bare_kernels(), no_overrides():
-        if not entry.describes(tape):
+        if run.is_settled or run.done:  # By a handler's cut.
             return False
         _compiled_runs.value += 1
         if is_checked:
-            return first_run.run(compiled, entry, tape, executor)
-        return compiled.run(tape, executor.execute)
+            return first_run.run_checked(compiled, entry, run, executor)
+        return compiled.run(run, executor.execute)
 
 
-def _interpret(entry: Entry, tape: Tape) -> Failure | None:
+def _interpret(entry: Entry, run: Run) -> Failure | None:
     with (
         events.span("interpreted", entry.number),
         HeldInterrupt() as interrupt,
@@ -162,16 +160,16 @@ def _interpret(entry: Entry, tape: Tape) -> Failure | None:
         bare_kernels(),
         no_overrides(),
     ):
-        if not entry.describes(tape):
+        if run.is_settled:
             return None
         _interpreted_runs.value += 1
         allocator.release(entry.program.nbytes)
-        evict(tape.values, entry.program.layouts)
-        return interpret(entry.program, tape, interrupt)
+        evict(run.values, entry.program.layouts)
+        return interpret(entry.program, run, interrupt)
 
 
 def _recover(
-    error: Exception, entry: Entry, tape: Tape, backend: Backend, compiled: Compiled | None
+    error: Exception, entry: Entry, run: Run, backend: Backend, compiled: Compiled | None
 ) -> None:
     """Compiling or running raised. Get the results from the interpreter, and then report it."""
     is_shared = compiled is not None and compiled.plan.fit is not None
@@ -179,13 +177,13 @@ def _recover(
     if isinstance(error, InputsLost):
         compile_state.give_up()
         raise error
-    if not entry.describes(tape):
-        return  # A handler changed the tape under us, and the cut starts again.
+    if run.is_settled:
+        return  # By a handler's cut.
     is_short = compiled is not None and is_out_of_memory(error)
     if is_short:
         traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
         events.note("not compiled", f"graph {entry.number}: {OUT_OF_MEMORY}", entry.cut_site)
-    failure = _interpret(entry, tape)
+    failure = _interpret(entry, run)
     if is_short or (failure is not None and compiled is not None):
         return  # The machine or the data was at fault, not the backend.
     compile_state.give_up()
@@ -239,7 +237,7 @@ def _backend_fallbacks(entry: Entry, compiled: Compiled | None) -> list[tuple[st
 
 @atexit.register
 def _report_unraised() -> None:
-    for tape in tapes.values():
-        for failure in tape.unraised.values():
+    for state in states.values():
+        for failure in state.errors.unraised.values():
             message = f"an op failed, and nothing was read afterwards: {failure.message}"
             warnings.warn(message, stacklevel=1)

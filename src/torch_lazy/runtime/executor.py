@@ -18,11 +18,12 @@ from torch_lazy.memory import hardware
 from torch_lazy.runtime import cuts, events
 from torch_lazy.runtime.compile import policy, queue
 from torch_lazy.runtime.execute import futures
-from torch_lazy.runtime.execute.backend_data import fetch
+from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
 from torch_lazy.runtime.postpone import postponing
+from torch_lazy.trace.device_state import DeviceState, state_for, states
 from torch_lazy.trace.storage import pool
 from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure, buffer_of
-from torch_lazy.trace.tape import Tape, lock, tape_for, tapes
+from torch_lazy.trace.tape import lock
 
 _steps = metrics.counter("MarkStep")
 _ids = itertools.count(1)
@@ -46,7 +47,7 @@ class TensorInfo:
             raise ValueError(f"this is not a lazy tensor: it is on {tensor.device}")
         buffer = buffer_of(tensor)
         with lock, HeldInterrupt():
-            tapes[buffer.ordinal].release_shells()  # So that no later result gets this buffer.
+            states[buffer.ordinal].release_shells()  # So that no later result gets this buffer.
         return info_of(buffer)
 
 
@@ -87,26 +88,26 @@ class GraphExecutor:
 
         Override it to act round each step's graph, or to let several steps form one graph.
         """
-        tape = tape_for(device)
+        state = state_for(device)
         with lock:
             if not self._overrides("should_sync_tensor"):
-                cuts.cut(tape, self, events.MARK_STEP)
+                cuts.cut(state, self, events.MARK_STEP)
                 return
-            with postponing(tape, lambda buffer: self.should_sync_tensor(info_of(buffer))):
-                cuts.cut(tape, self, events.MARK_STEP)
-            if tape.unraised:  # A postponed op that fails must not be reported twice.
-                cuts.cut(tape, self, events.MARK_STEP)
+            with postponing(state, lambda buffer: self.should_sync_tensor(info_of(buffer))):
+                cuts.cut(state, self, events.MARK_STEP)
+            if state.errors.unraised:  # A postponed op that fails must not be reported twice.
+                cuts.cut(state, self, events.MARK_STEP)
 
     def mark_step(self, device: torch.device | None = None, wait: bool = False) -> None:
         """End the step on one device, or on all. Override it for work that is due once a step."""
         _steps.value += 1
-        chosen = [tape_for(device)] if device is not None else list(tapes.values())
-        for tape in chosen:
-            self.sync_live_tensors(tape.device)
+        chosen = [state_for(device)] if device is not None else list(states.values())
+        for state in chosen:
+            self.sync_live_tensors(state.device)
         if wait:
             wait_for(chosen)
-        for tape in chosen:
-            cuts.raise_lack_of_memory(tape)
+        for state in chosen:
+            cuts.raise_lack_of_memory(state)
         events.current.steps += 1
 
     def set_seed(self, seed: int) -> None:
@@ -154,8 +155,8 @@ def register_executor(executor: GraphExecutor) -> GraphExecutor:
     watches = executor._overrides("register_tensor") or executor._overrides("unregister_tensor")
     with lock:
         previous, _current = _current, executor
-        for tape in tapes.values():
-            tape.release_shells()
+        for state in states.values():
+            state.release_shells()
         Buffer.watcher = register if watches else None
         pool.forget()
     return previous
@@ -165,8 +166,8 @@ def current_executor() -> GraphExecutor:
     return _current
 
 
-def cut(tape: Tape, cause: str, site: str | None = None) -> None:
-    cuts.cut(tape, _current, cause, site)
+def cut(state: DeviceState, cause: str, site: str | None = None) -> None:
+    cuts.cut(state, _current, cause, site)
 
 
 def wait_compiles() -> None:
@@ -185,35 +186,35 @@ def wait_compiles() -> None:
         start = time.perf_counter()
         with events.span("waiting"):
             queue.wait()
-        for tape in list(tapes.values()):  # The wait was no part of recording the pending ops.
+        for tape in [x.tape for x in list(states.values())]:  # The wait was no part of recording.
             tape.started = tape.started and tape.started + time.perf_counter() - start
 
 
-def wait_for(chosen: Sequence[Tape]) -> None:
-    """Wait for the graphs that have been cut on these tapes, and raise if one failed."""
+def wait_for(chosen: Sequence[DeviceState]) -> None:
+    """Wait for the graphs that have been cut on these devices, and raise if one failed."""
     hardware.synchronize()
     with lock:
         if futures.outstanding:
             futures.wait_for_all(lambda future: future.awaited)
-        for tape in chosen:
-            if results := list(tape.unawaited):
-                tape.unawaited.clear()
+        for state in chosen:
+            if results := list(state.unawaited):
+                state.unawaited.clear()
                 with events.span("waiting"):
                     for held in results:
                         held.backend.wait(held.data)
-            cuts.raise_failure(tape)
+            cuts.raise_failure(state)
 
 
 def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
     """The buffer's data on the host, with that view up to date. Hold the lock while using it."""
     global reads
     reads += 1
-    tape = tapes[buffer.ordinal]
+    state = states[buffer.ordinal]
     if buffer.data is None:
-        cut(tape, events.READ)
-    if tape.pending_writes:
+        cut(state, events.READ)
+    if state.pending_writes:
         futures.wait_for_buffer(buffer, [view])
-    cuts.raise_failure(tape)
+    cuts.raise_failure(state)
     data = buffer.data
     if isinstance(data, Failure):
         raise data.error()
@@ -222,3 +223,13 @@ def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
         return data
     with events.span("waiting"):
         return fetch(data, buffer.layout)
+
+
+def for_write(buffer: Buffer, view: futures.View, cause: str, on_host: bool) -> torch.Tensor:
+    """As `read`, once no pending op needs the data. With `on_host` it leaves the backend."""
+    state = states[buffer.ordinal]
+    if buffer.slot >= 0 or state.unfinished:
+        cut(state, cause)
+    if isinstance(data := state.for_write(buffer), BackendData) and on_host:
+        buffer.data = copy_to_host(data, buffer.layout)
+    return read(buffer, view)

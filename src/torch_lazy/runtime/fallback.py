@@ -10,16 +10,15 @@ from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_view, storage_identity
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.memory import hardware, weight_cache
+from torch_lazy.memory import hardware
 from torch_lazy.runtime import events, executor
-from torch_lazy.runtime.execute.backend_data import copy_to_host
 from torch_lazy.trace.ops import op_tables
 from torch_lazy.trace.ops.operator import Operator
 from torch_lazy.trace.ops.placement import device_of
 from torch_lazy.trace.source_lines import user_line
-from torch_lazy.trace.storage.buffer import BackendData, adopt, buffer_of, is_lazy, view_on
+from torch_lazy.trace.storage.buffer import adopt, buffer_of, is_lazy, view_on
 from torch_lazy.trace.storage.layout import HOST, Layout
-from torch_lazy.trace.tape import lock, tapes
+from torch_lazy.trace.tape import lock
 
 
 def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,14 +42,9 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
             return hardware.device
         if not is_lazy(value):
             return value
-        # Pending readers go first, since the op may write.
-        buffer = buffer_of(value)
-        if buffer.slot >= 0:
-            executor.cut(tapes[buffer.ordinal], name)
-        if writes and isinstance(buffer.data, BackendData):
-            buffer.data = copy_to_host(buffer.data, buffer.layout)
-        pairs.append((value, hardware_view(value)))
-        weight_cache.forget([buffer.data])
+        layout, offset = view = Layout.of(value), int(value.storage_offset())
+        data = executor.for_write(buffer_of(value), view, name, on_host=writes)
+        pairs.append((value, layout.view(data, offset)))
         return pairs[-1][1]
 
     def lift(value: Any) -> Any:

@@ -12,29 +12,27 @@ from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime.execute import futures
 from torch_lazy.runtime.execute.backend_data import evict
 from torch_lazy.runtime.execute.interpreter import interpret
+from torch_lazy.trace.device_state import DeviceState
 from torch_lazy.trace.ops.op_tables import UNINITIALISED
 from torch_lazy.trace.ops.signature import Signature
-from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage.buffer import Buffer
-from torch_lazy.trace.tape import Tape, is_op
 
 _COPIES = frozenset({"cat", "clone", "copy", *UNINITIALISED})
 
 _packings = metrics.counter("CollectivePacking")
 
 
-def pack(tape: Tape, operands: Iterable[Buffer]) -> None:
+def pack(state: DeviceState, operands: Iterable[Buffer]) -> None:
     """Run the tape if all that it does is to copy data into these buffers. Hold the lock."""
-    ops = filter(is_op, tape.code)
-    if not tape.code or not all(
-        isinstance(each, Signature) and each.operator.family in _COPIES for each in ops
-    ):
+    ops = (each for _, each in state.tape.ops())
+    only_copies = all(isinstance(x, Signature) and x.operator.family in _COPIES for x in ops)
+    if state.unfinished or not state.tape.length or not only_copies:
         return
-    futures.wait_for_inputs(tape)
+    futures.wait_for_inputs(state)
     with HeldInterrupt() as interrupt, bare_kernels(), no_overrides():
-        tape.release_shells()
-        program = Program(tape.code)
-        if {each.slot for each in operands}.issuperset(program.changed):
+        program = state.tape.program()
+        if {each.slot for each in operands}.issuperset(program.changed) and not state.unfinished:
             _packings.value += 1
-            evict(tape.values, program.layouts)
-            interpret(program, tape, interrupt)
+            run = state.seal()
+            evict(run.values, program.layouts)
+            interpret(program, run, interrupt)

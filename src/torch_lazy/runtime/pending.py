@@ -14,9 +14,9 @@ from torch_lazy.graph.passes.partition import partition
 from torch_lazy.lowering.subprogram import Subprogram
 from torch_lazy.runtime import events, executor
 from torch_lazy.runtime.execute import futures
-from torch_lazy.trace.program import Program
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import Buffer, buffer_of, is_lazy
-from torch_lazy.trace.tape import lock, tapes
+from torch_lazy.trace.tape import lock
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,28 +41,26 @@ def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
             f"the tensors must be on one device, but are on {sorted(map(str, devices))}"
         )
     (device,) = devices
-    tape = tapes[device.index]
+    state = states[device.index]
     with lock:
-        if tape.done:
-            executor.cut(tape, events.SYNCHRONIZE)
-        futures.wait_for_inputs(tape)
+        if state.unfinished:
+            executor.cut(state, events.SYNCHRONIZE)
+        futures.wait_for_inputs(state)
         for tensor in tensors:
             futures.wait_for_buffer(buffer_of(tensor))
-        tape.release_shells()
-        program = Program(tape.code)
-        layouts, data = list(program.layouts), dict(tape.values)
-        buffers = [each() for each in tape.buffers]
+        tape = state.release_shells()
+        program, buffers = tape.program(), tape.live()
+        layouts, data = list(program.layouts), dict(tape.inputs)
         slots: dict[Buffer, int] = {}
         for buffer in map(buffer_of, tensors):
             if slots.setdefault(buffer, buffer.slot) < 0:
                 slots[buffer] = len(layouts)
-                data[len(layouts)] = buffer.data
+                data[len(layouts)], buffers[len(layouts)] = buffer.data, buffer
                 layouts.append(buffer.layout)
-                buffers.append(buffer)
         outputs = [slots[buffer_of(tensor)] for tensor in tensors]
         subprogram = Subprogram(program.producers(outputs), layouts, tape.numbers, outputs)
     inputs = subprogram.inputs
-    return Pending(subprogram, device, [buffers[i] for i in inputs], [data[i] for i in inputs])
+    return Pending(subprogram, device, [*map(buffers.get, inputs)], [data[i] for i in inputs])
 
 
 def graph_text(subprogram: Subprogram, format: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary, ref
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -15,7 +15,7 @@ Step: TypeAlias = tuple[Signature, tuple[Any, ...]]
 
 
 class Block:
-    """In `code` it is followed by its inputs' slots and its padding. Its results take new slots.
+    """On the tape it is followed by its inputs' slots and its padding. Its results take new slots.
 
     Its own slots count the inputs first and then the results. Equal blocks are the same object,
     since the graph's key compares them by identity.
@@ -32,7 +32,7 @@ class Block:
         """The inputs that it writes."""
         length = sum(1 + len(slots) - slots.count(None) for _, slots in steps)
         self.padding = [0] * (length - 1 - input_count)
-        """It takes as much of `code` as its ops would, since a tape's limit is on that length."""
+        """It takes as much of the tape as its ops would, since a tape's limit is on that length."""
 
 
 _blocks: WeakValueDictionary[tuple[int, tuple[Step, ...]], Block] = WeakValueDictionary()
@@ -61,10 +61,12 @@ class Kept:
         self.buffers: dict[int, Buffer] | None = None
         """By place."""
 
-    def make_buffers(self, device: torch.device, by_slot: list[ref[Buffer]]) -> None:
-        if self.buffers is None:
-            buffers = {place: Buffer(self.layouts[place], device) for place in self.places}
-            for place, buffer in buffers.items():
-                buffer.slot = self.first_slot + place
-                by_slot[buffer.slot] = ref(buffer)
-            self.buffers = buffers
+    def make_buffers(self, device: torch.device) -> Iterable[Buffer]:
+        """Gives those that are new."""
+        if self.buffers is not None:
+            return ()
+        buffers = {place: Buffer(self.layouts[place], device) for place in self.places}
+        for place, buffer in buffers.items():
+            buffer.slot = self.first_slot + place
+        self.buffers = buffers
+        return buffers.values()

@@ -4,21 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.trace import source_lines
+from torch_lazy.trace.device_state import DeviceState, NotRepeatable
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage.buffer import Buffer, Failure, buffer_of, view_on
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape, lock
-
-
-class NotRepeatable(Exception):
-    """The function does something that repeating its ops would not do. The message says what."""
-
 
 _NO_DATA = Failure(NotRepeatable, "it needs a tensor's values")
 
@@ -86,45 +81,28 @@ def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     return view_on(storage, Layout.of(tensor), int(tensor.storage_offset()))
 
 
-def _refuse_cut() -> None:
-    raise NotRepeatable("it has an op that cannot be recorded, or needs a tensor's values")
-
-
 @contextlib.contextmanager
-def capturing(tape: Tape, rng_state: Callable[[], torch.Tensor]) -> Iterator[Capture]:
+def capturing(state: DeviceState, rng_state: Callable[[], torch.Tensor]) -> Iterator[Capture]:
     """Within this the tape starts empty, and a cut raises. Use no tensor that was made before.
 
-    The tape's contents are set aside, since other threads may already have looked the tape up.
-    They wait for the lock, and finalizers and signal handlers wait too.
+    Other threads wait for the lock, and finalizers and signal handlers wait too.
     """
     global _current
-    with lock, HeldInterrupt():
-        capture = Capture(rng_state)
-        contents = {name: getattr(tape, name) for name in Tape.__slots__}
+    with lock, HeldInterrupt(), state.capturing() as tape:
+        capture = _current = Capture(rng_state)
         try:
-            tape.clear()
-            tape.unraised, tape.stale = {}, WeakKeyDictionary()
-            tape.root = tape.branch = source_lines.Branch()
-            tape.before_release, _current = _refuse_cut, capture
             yield capture
         finally:
-            try:
-                tape.before_release = _current = None
-                _take_from(tape, capture)
-            finally:
-                for name, value in contents.items():
-                    setattr(tape, name, value)
+            _current = None
+            _take_from(tape, capture)
 
 
 def _take_from(tape: Tape, capture: Capture) -> None:
-    tape.release_shells()
-    capture.program = program = Program(tape.code)
-    capture.numbers = tape.numbers
-    capture.lines = source_lines.lines_along(tape.root, (x.signature for x in program.instructions))
-    capture.constants = {slot: data for slot, data in tape.values.items() if data is not _NO_DATA}
-    for slot, reference in enumerate(tape.buffers):
-        if (buffer := reference()) is not None:
-            capture.live[slot] = buffer
-            buffer.slot = -1
-            if buffer.data is None:
-                buffer.data = _NO_DATA
+    capture.live, capture.numbers = tape.close(), tape.numbers
+    capture.program = program = tape.program()
+    signatures = (each.signature for each in program.instructions)
+    capture.lines = source_lines.lines_along(tape.root, signatures)
+    capture.constants = {slot: data for slot, data in tape.inputs.items() if data is not _NO_DATA}
+    for buffer in capture.live.values():
+        if buffer.data is None:
+            buffer.data = _NO_DATA

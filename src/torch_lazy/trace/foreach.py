@@ -15,10 +15,10 @@ from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import Kernel
 from torch_lazy.trace import recorder, source_lines
 from torch_lazy.trace.block import Block, block_for
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.storage.buffer import Buffer, buffers_of
 from torch_lazy.trace.storage.pool import take
-from torch_lazy.trace.tape import Tape, tapes
 
 BLOCKS_PER_OP = 64
 
@@ -65,14 +65,11 @@ class Batcher:
             return None
         block, lines = known
         ordinal = buffers[0].ordinal
-        tape = tapes[ordinal]
-        if len(tape.code) > tape.limit:
-            Tape.when_full(tape)
         offsets = (map(Tensor.storage_offset, each) for each in tensors)
         numbers = list(chain.from_iterable(zip(*offsets, *scalars, strict=True)))
         shells = [take(ordinal, layout) for layout in block.results]
         results = [shell.tensor.data for shell in shells]
-        tape.append_block(block, buffers, numbers, lines, dict(enumerate(shells)), None, None, ())
+        states[ordinal].tape.append_block(block, buffers, numbers, lines, dict(enumerate(shells)))
         block.steps[0][0].counter.value += len(block.steps)
         return results
 

@@ -1,15 +1,24 @@
 """A tape's structure, decoded once per key."""
 
+import copy
 import functools
+import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from itertools import compress, islice, repeat
+from typing import Any, TypeAlias
 
 from torch_lazy.trace.block import Block
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.storage.layout import Layout
+
+Code: TypeAlias = tuple[Any, ...]
+"""A tape's ops, encoded. Only `Tape` and this file look inside.
+
+For an input it has its layout; for an op, its signature and then the slot of each tensor operand. A
+`Block` stands for many ops. Inputs and results take slots in order of appearance.
+"""
 
 
 @dataclass(slots=True)
@@ -83,6 +92,34 @@ class Program:
             else:
                 yield item, [next(items) if isinstance(x, Layout) else None for x in item.operands]
 
+    def resized(
+        self, old: Code, new: Code, are_alike: Callable[[Any, Any], bool]
+    ) -> "Program | None":
+        """The program of `new`, if that has layouts and signatures like those of this one's `old`.
+
+        It shares the instructions that are the same: a growing cache makes a new program each step.
+        """
+        changed = dict(compress(zip(old, new, strict=True), map(operator.ne, old, new)))
+        blocks = compress(old, map(isinstance, old, repeat(Block)))
+        if any(signature in changed for block in blocks for signature, _ in block.steps):
+            return None  # It has changed outside a block, but not in it.
+        if not all(map(are_alike, changed, changed.values())):
+            return None
+        if tuple(map(changed.get, old, old)) != new:  # Two sizes were equal, and no longer are.
+            return None
+        result = copy.copy(self)
+        result.layouts = layouts = list(self.layouts)
+        result.instructions = list(self.instructions)
+        for slot in self.inputs:
+            layouts[slot] = changed.get(layouts[slot], layouts[slot])
+        for i, each in enumerate(self.instructions):
+            if signature := changed.get(each.signature):
+                rest = each.slots, each.first_number, each.results, each.last_uses
+                result.instructions[i] = Instruction(signature, *rest)
+                layouts[each.results.start : each.results.stop] = signature.results
+        vars(result).pop("nbytes", None)
+        return result
+
     def producers(self, slots: Iterable[int], before: int | None = None) -> list[Instruction]:
         """The instructions that these slots depend on, at the end or `before` an instruction."""
         needed = set(slots)
@@ -92,3 +129,26 @@ class Program:
                 kept.append(each)
                 needed.update(each.slots)
         return kept[::-1]
+
+
+def encode(
+    instructions: Iterable[Instruction], layouts: Sequence[Layout], outputs: Iterable[int]
+) -> tuple[Code, dict[int, int]]:
+    """Some ops on their own, and the new slot for each old one. What they lack is an input."""
+    code: list[Any] = []
+    slots: dict[int, int] = {}
+
+    def slot_for(old: int) -> int:
+        if old not in slots:
+            slots[old] = len(slots)
+            code.append(layouts[old])
+        return slots[old]
+
+    for each in instructions:
+        operands = [slot_for(slot) for slot in each.slots if slot is not None]
+        code += [each.signature, *operands]
+        for slot in each.results:
+            slots[slot] = len(slots)
+    for slot in outputs:
+        slot_for(slot)
+    return tuple(code), slots

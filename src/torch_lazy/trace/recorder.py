@@ -22,6 +22,7 @@ import torch
 from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import Kernel, op_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.ops import shape_cache, shape_inference
 from torch_lazy.trace.ops.operator import Kind, Operator, operator_for
 from torch_lazy.trace.ops.overlap import writes_overlap
@@ -30,7 +31,7 @@ from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.storage.buffer import Buffer
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.storage.pool import Shell, take
-from torch_lazy.trace.tape import Tape, lock, tapes
+from torch_lazy.trace.tape import lock
 
 RunNow: TypeAlias = Callable[[Operator, Sequence[Any]], Any]
 
@@ -71,9 +72,7 @@ class Recorder:
         signature = self.signatures.get(key)
         if signature is None:
             return self._record_new(key, arguments, buffers, numbers)
-        tape = tapes[signature.ordinal]
-        if len(tape.code) > tape.limit:
-            Tape.when_full(tape)
+        tape = states[signature.ordinal].tape
         if signature.result is None:
             if signature.only_updates_first and buffers.count(buffers[0]) == 1:
                 tape.append(signature, buffers, numbers, ())
@@ -142,7 +141,7 @@ class Recorder:
             return self._call_again(arguments)
         results: list[Shell] = []
         returned = _build(signature.returns, arguments, signature.ordinal, results)
-        tapes[signature.ordinal].append(signature, buffers, numbers, results)
+        states[signature.ordinal].tape.append(signature, buffers, numbers, results)
         return returned
 
     def _call_again(self, arguments: Sequence[Any]) -> Any:

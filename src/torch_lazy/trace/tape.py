@@ -1,119 +1,105 @@
-"""The ops recorded since the last cut, on each device."""
+"""One recording: a device's ops since its last cut."""
 
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
-from weakref import WeakKeyDictionary, WeakSet, ref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
 
 import torch
 
-from torch_lazy.backends import topology
-from torch_lazy.memory import allocator
 from torch_lazy.trace import source_lines
 from torch_lazy.trace.block import Block, Kept
 from torch_lazy.trace.ops.signature import Signature
+from torch_lazy.trace.program import Code, Program
 from torch_lazy.trace.storage import pool
-from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
+from torch_lazy.trace.storage.buffer import Buffer
 from torch_lazy.trace.storage.layout import Layout
 
-MAX_CODE_LENGTH = 60_000
+MAX_LENGTH = 60_000
 """About 20,000 ops: a program that never reads must not fill the memory with its tape."""
 
 MAX_UPLOADED_BYTES = 256 << 20
 """Nor with the uploads and random draws that the tape holds on to."""
 
-DEAD = ref(Buffer(Layout.flat(0), torch.device("lazy", 0)))
-_ONE_DEAD: tuple[ref[Buffer], ...] = (DEAD,)
 _NO_LINES = source_lines.Branch()
 
 lock = threading.RLock()
 """Guards every tape, and every buffer's data."""
 
+# A child must not inherit the lock from a thread that it does not have.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+@dataclass(slots=True)
+class CutHints:
+    """What decides where a tape is cut, if the program does not cut it."""
+
+    step_site: str | None = None
+    """The line of the `optimizer.step()` that lowered the limit, if one did."""
+    uploaded: int = 0
+    """Bytes, since the first op."""
+    postponed: int = 0
+    """How many of the first ops were left out of the last cut, and recorded again."""
+    countdown: Any = None
+    """To the end of a loop's iteration."""
+
 
 class Tape:
-    """Flat lists, so that recording is an append and the graph's key is `tuple(code)`."""
+    """Flat lists, so that recording is an append and the graph's key is a tuple of one of them."""
 
     __slots__ = (
-        "before_release",
-        "branch",
-        "buffers",
-        "code",
-        "countdown",
-        "device",
-        "done",
-        "kept",
-        "limit",
-        "numbers",
-        "pending_writes",
-        "replayed",
-        "root",
-        "shells",
-        "sites",
-        "stale",
-        "started",
-        "step_site",
-        "unawaited",
-        "unraised",
-        "uploaded",
-        "values",
+        "_branch", "_buffers", "_code", "_is_open", "_kept", "_make_room", "_shells", "_slots",
+        "device", "hints", "inputs", "limit", "numbers", "root", "sites", "started",
     )  # fmt: skip
 
-    when_full: ClassVar[Callable[["Tape"], None]]
-    """Cuts a tape that has reached its `limit`. The device supplies it."""
-
-    def __init__(self, ordinal: int) -> None:
-        self.device = torch.device("lazy", ordinal)
-        self.unraised: dict[threading.Thread, Failure] = {}
-        """Each thread's first failure since it last read or waited."""
-        self.stale: WeakKeyDictionary[Buffer, Failure] = WeakKeyDictionary()
-        """Buffers that lost a write to such a failure, in the present optimizer step."""
-        self.unawaited: WeakSet[BackendData] = WeakSet()
-        """Results in a backend that nobody has waited for."""
-        self.before_release: Callable[[], None] | None = None
-        """Every cut starts by releasing the shells, so a capture stops cuts here."""
-        self.pending_writes: dict[Buffer, list[Any]] = {}
-        """What collectives have yet to write to each buffer."""
-        self.clear()
-
-    def clear(self) -> None:
-        self.limit = MAX_CODE_LENGTH
-        """Once `code` is longer than this, the next op calls `when_full` first."""
-        self.countdown: Any = None
-        """For that function's own use."""
-        self.step_site: str | None = None
-        """The line of the `optimizer.step()` that lowered the limit, if one did."""
-        self.uploaded = 0
-        """Bytes, since the first op."""
-        self.replayed = 0
-        """How many of the first ops were left out of the last cut, and recorded again."""
-        self.started = 0.0
-        """When the first op was recorded."""
-        self.root = _NO_LINES
-        self.branch: source_lines.Branch | None = None
-        """Where the ops so far lead from `root`, in the tree of source lines."""
-        self.code: list[Any] = []
-        """For an input, its layout. For an op, its signature, then the slot of each tensor operand.
-
-        A `Block` stands for many ops. Inputs and results take slots in order of appearance.
-        """
+    def __init__(
+        self,
+        device: torch.device,
+        make_room: Callable[[int], "Tape"],
+        root: source_lines.Branch | None = None,
+    ) -> None:
+        """`make_room` gives the tape for a device's next op, once this one is full or closed."""
+        self.device = device
+        self.limit = MAX_LENGTH
+        self.hints = CutHints()
         self.numbers: list[Any] = []
         """What the key leaves out: for each operand, a tensor's offset or a scalar's value."""
-        self.buffers: list[ref[Buffer]] = []
-        """By slot, and weak: a result that nobody holds need not be stored.
-
-        A result's slot holds DEAD until `release_shells` finds it alive.
-        """
-        self.values: dict[int, Any] = {}
-        """By slot: the inputs' data, and while the tape runs, its results."""
+        self.inputs: dict[int, Any] = {}
+        """By slot: each input's data, or None while an unfinished run has yet to make it."""
         self.sites: dict[int, tuple[str, threading.Thread]] = {}
         """For each op that can fail on data, by where its numbers start: its line and thread."""
-        self.shells: list[pool.Shell] = []
-        """The results' shells, which keep their buffers alive until `release_shells`."""
-        self.kept: list[ref[Kept]] = []
-        self.done = 0
-        """How many ops have run already; not 0 only after an interrupt."""
+        self.started = 0.0
+        """When the first op was recorded."""
+        self.root = root or _NO_LINES
+        self._branch = root
+        """Where the ops so far lead from `root`, in the tree of source lines."""
+        self._code: list[Any] = []
+        self._slots = 0
+        self._buffers: dict[int, ref[Buffer]] = {}
+        """By slot: the inputs, and the results that `release_shells` has found alive."""
+        self._shells: list[pool.Shell] = []
+        self._kept: list[ref[Kept]] = []
+        self._is_open = True
+        self._make_room = make_room
+
+    @property
+    def length(self) -> int:
+        """About three for each op."""
+        return len(self._code)
+
+    def code(self) -> Code:
+        return tuple(self._code)
+
+    def program(self) -> Program:
+        return Program(self._code)
+
+    def ops(self, start: int = 0) -> Iterator[tuple[int, Signature | Block]]:
+        """Each entry since the tape had that length, and the length that it had before it."""
+        items = enumerate(self._code[start:], start)
+        return ((i, x) for i, x in items if x.__class__ is not int and x.__class__ is not Layout)
 
     def append(
         self,
@@ -124,7 +110,9 @@ class Tape:
     ) -> None:
         with lock:
             while True:
-                code, before = self.code, self.branch
+                if len(self._code) > self.limit or not self._is_open:
+                    self = self._make_room(signature.ordinal)
+                before = self._branch
                 entry: list[Any] = [signature]
                 for buffer in operands:
                     if buffer is not None:
@@ -136,31 +124,24 @@ class Tape:
                         if operands[i].slot >= 0:
                             operands[i].data = None  # Reads now wait for the tape.
                 if signature.can_fail:
-                    self.sites[len(self.numbers)] = (
-                        source_lines.user_line(),
-                        threading.current_thread(),
-                    )
+                    site = source_lines.user_line(), threading.current_thread()
+                    self.sites[len(self.numbers)] = site
                 parent = self._start() if before is None else before
                 branch = parent.latest
                 if branch is None or branch.signature is not signature:
                     branch = source_lines.turn(parent, signature)
-                slot = len(self.buffers)
-                if signature.result is not None:
-                    references = _ONE_DEAD
-                    results[0].buffer.slot = slot
-                else:
-                    references = (DEAD,) * len(results)
-                    for i, shell in enumerate(results, slot):
-                        shell.buffer.slot = i
+                slot = self._slots
+                for shell in results:
+                    shell.buffer.slot = slot
+                    slot += 1
                 # Otherwise a signal handler or a finalizer has recorded or cut meanwhile.
-                if self.code is code and self.branch is before:
+                if self._is_open and self._branch is before:
                     break
             # No call stands between these, so no handler can run between them.
-            self.branch = branch
-            self.shells += results
-            self.code += entry
+            self._branch, self._slots = branch, slot
+            self._shells += results
+            self._code += entry
             self.numbers += numbers
-            self.buffers += references
             signature.counter.value += 1
 
     def append_block(
@@ -170,9 +151,9 @@ class Tape:
         numbers: Iterable[Any],
         lines: source_lines.Lines,
         results: dict[int, pool.Shell],
-        keep: Kept | None,
-        earlier: Kept | None,
-        places: Sequence[int],
+        keep: Kept | None = None,
+        earlier: Kept | None = None,
+        places: Sequence[int] = (),
     ) -> None:
         """Record a block's call on `operands`, followed by those `places` of an `earlier` one's.
 
@@ -180,7 +161,9 @@ class Tape:
         """
         with lock:
             while True:
-                code, before = self.code, self.branch
+                if len(self._code) > self.limit or not self._is_open:
+                    self = self._make_room(self.device.index)
+                before = self._branch
                 made = earlier and earlier.buffers
                 buffers = [*operands, *map(made.__getitem__, places)] if made else operands
                 for buffer in buffers:
@@ -198,113 +181,72 @@ class Tape:
                     here = source_lines.user_line()
                     for position, line in lines.failing:
                         self.sites[first + position] = line or here, thread
-                branch = source_lines.leap(
-                    self._start() if before is None else before, block, lines
-                )
-                slot = len(self.buffers)
-                references = _ONE_DEAD * len(block.results)
+                branch = source_lines.leap(before or self._start(), block, lines)
+                slot = self._slots
                 for place, shell in results.items():
                     shell.buffer.slot = slot + place
-                held = list(results.values())
+                held, end = list(results.values()), slot + len(block.results)
                 if keep is not None:
                     keep.first_slot = slot
                 kept = [] if keep is None else [ref(keep)]
-                if self.code is code and self.branch is before:
+                if self._is_open and self._branch is before:
                     break
-            self.branch = branch
-            self.shells += held
-            self.kept += kept
-            self.code += entry
+            self._branch, self._slots = branch, end
+            self._shells += held
+            self._kept += kept
+            self._code += entry
             self.numbers += numbers
-            self.buffers += references
-
-    def note_upload(self, nbytes: int) -> None:
-        """The tape keeps what its ops read, so a loop over batches must not go on for ever."""
-        with lock:
-            allocator.release(nbytes)
-        if self.code:
-            self.uploaded += nbytes
-            if self.uploaded > MAX_UPLOADED_BYTES:
-                self.limit = 0
 
     def _start(self) -> source_lines.Branch:
         self.started = time.perf_counter()
         self.root = source_lines.root()
         return self.root
 
-    def exchange(self, a: Buffer, b: Buffer) -> None:
-        """Exchange the contents of two buffers, pending or not."""
-        with lock:
-            self.release_shells()
-            to_a, to_b = ref(a), ref(b)
-            if a.slot >= 0:
-                self.buffers[a.slot] = to_b
-            if b.slot >= 0:
-                self.buffers[b.slot] = to_a
-            a.layout, a.data, a.slot, b.layout, b.data, b.slot = (
-                b.layout, b.data, b.slot, a.layout, a.data, a.slot,
-            )  # fmt: skip
-            if self.pending_writes:
-                other = {a: b, b: a}
-                self.pending_writes = {
-                    other.get(x, x): each for x, each in self.pending_writes.items()
-                }
-
     def _add_input(self, buffer: Buffer) -> None:
-        code, before = self.code, self.branch
-        slot, reference = len(self.buffers), ref(buffer)
-        if self.code is code and self.branch is before:
-            self.code += (buffer.layout,)
-            self.buffers += (reference,)
-            self.values[slot] = buffer.data
-            buffer.slot = slot
+        item, reference = (buffer.layout,), ref(buffer)  # Allocating may run a finalizer.
+        if self._is_open and buffer.slot < 0:
+            buffer.slot = slot = self._slots
+            self._slots += 1
+            self._code += item
+            self._buffers[slot] = reference
+            self.inputs[slot] = buffer.data
+
+    def load(
+        self, code: Code, numbers: Iterable[Any], inputs: dict[int, Any], outputs: dict[int, Buffer]
+    ) -> None:
+        """Take ops that were recorded elsewhere. No more can follow them."""
+        self._code, self.numbers, self.inputs = list(code), list(numbers), inputs
+        self._buffers = {slot: ref(buffer) for slot, buffer in outputs.items()}
 
     def release_shells(self) -> None:
-        """Make `buffers` tell which results are alive, and free the others' shells."""
-        if self.before_release is not None:
-            self.before_release()
-        for reference in self.kept:
+        """Find out which results are alive, and give the others' shells back to the pool."""
+        for reference in self._kept:
             if (kept := reference()) is not None:
-                kept.make_buffers(self.device, self.buffers)
-        for shell in pool.in_use(self.shells):
-            self.buffers[shell.buffer.slot] = ref(shell.buffer)
+                self._buffers.update((x.slot, ref(x)) for x in kept.make_buffers(self.device))
+        for shell in pool.in_use(self._shells):
+            self._buffers[shell.buffer.slot] = ref(shell.buffer)
             shell.free_list = None
-        held, self.shells = self.shells, []
+        held, self._shells = self._shells, []
         for shell in held:
             if shell.free_list is not None:
                 shell.free_list.append(shell)
 
-    def has_poisoned_input(self) -> bool:
-        return bool(self.stale) or Failure in map(type, self.values.values())
+    def live(self) -> dict[int, Buffer]:
+        """By slot. Call `release_shells` first."""
+        return {slot: x for slot, each in self._buffers.items() if (x := each()) is not None}
 
-    def settle(self) -> None:
-        """Hand each live buffer its value, once the tape has run, and start a new tape."""
-        values = self.values
-        for slot, value in values.items():
-            buffer = self.buffers[slot]()
-            if buffer is not None:
-                buffer.data = value
-                buffer.slot = -1
-        self.clear()
+    def put(self, slot: int, buffer: Buffer | None) -> None:
+        """Have a slot's value go to another buffer, or to none."""
+        if buffer is None:
+            del self._buffers[slot]
+        else:
+            self._buffers[slot] = ref(buffer)
 
-
-def is_op(item: Any) -> bool:
-    """Whether an item of a tape's `code` is a signature or a block, and not a slot or an input."""
-    return item.__class__ is not int and item.__class__ is not Layout
-
-
-class _Tapes(dict[int, Tape]):
-    def __missing__(self, ordinal: int) -> Tape:
-        return self.setdefault(ordinal, Tape(ordinal))
-
-
-tapes = _Tapes()
-"""By ordinal."""
-
-
-def tape_for(device: torch.device) -> Tape:
-    return tapes[topology.check_ordinal(device)]
-
-
-# A child must not inherit the lock from a thread that it does not have.
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    def close(self) -> dict[int, Buffer]:
+        """End the recording. Gives the live buffers, whose slots are then free for another tape."""
+        self.release_shells()
+        self._is_open = False
+        live = self.live()
+        for buffer in live.values():
+            buffer.slot = -1
+        return live

@@ -11,10 +11,10 @@ from torch_lazy._torch import dynamo
 from torch_lazy.device.module import get_rng_state, set_rng_state
 from torch_lazy.integrations.bridge.fragment import Fragment, Operands, placement
 from torch_lazy.trace.block import Kept
-from torch_lazy.trace.capture import Capture, NotRepeatable, RandomOp, capturing, stand_in
+from torch_lazy.trace.capture import Capture, RandomOp, capturing, stand_in
+from torch_lazy.trace.device_state import DeviceState, NotRepeatable
 from torch_lazy.trace.storage.buffer import Buffer, buffer_of
 from torch_lazy.trace.storage.layout import Layout
-from torch_lazy.trace.tape import Tape
 
 MAX_PATTERNS = 64
 
@@ -22,14 +22,14 @@ _WAY_OUT = "run this function without torch.compile: the lazy device still compi
 
 
 @contextlib.contextmanager
-def rehearsal(tape: Tape) -> Iterator[Capture]:
+def rehearsal(state: DeviceState) -> Iterator[Capture]:
     """A capture that leaves the generator, grad mode and autocast as they were."""
-    state = get_rng_state()
+    generator = get_rng_state()
     try:
-        with dynamo.switches_restored(), capturing(tape, get_rng_state) as capture:
+        with dynamo.switches_restored(), capturing(state, get_rng_state) as capture:
             yield capture
     finally:
-        set_rng_state(state)
+        set_rng_state(generator)
 
 
 class Backward:
@@ -50,7 +50,7 @@ class Backward:
         """Like `outputs` and `saved`, as positions in the forward fragment's values."""
 
         self._dense = [Layout.of(_like(values[i])) for i in self.outputs]
-        tangents = [Buffer(layout, forward.tape.device).new_tensor() for layout in self._dense]
+        tangents = [Buffer(layout, forward.state.device).new_tensor() for layout in self._dense]
         capture, stand_ins, grads = self._capture(tangents)
         self.inputs = [i for i, grad in zip(self.inputs, grads, strict=True) if grad is not None]
         grads = [grad for grad in grads if grad is not None]
@@ -73,7 +73,7 @@ class Backward:
         values = self._forward.values
         pairs = zip(self.outputs, tangents, strict=True)
         outputs = [values[i] for i, tangent in pairs if tangent is not None]
-        with rehearsal(self._forward.tape) as capture:
+        with rehearsal(self._forward.state) as capture:
             torch.set_autocast_enabled("lazy", False)
             stand_ins = [stand_in(tangent) for tangent in tangents if tangent is not None]
             inputs = [values[i] for i in self.inputs]
@@ -99,7 +99,7 @@ class Backward:
     def _fragment(self, capture: Capture, tangents: list[Tensor], grads: Any) -> Fragment:
         operands = [*(self._forward.values[i].detach() for i in self.saved), *tangents]
         same_as = self._repeated_draws(capture)
-        fragment = Fragment(capture, self._forward.tape, operands, grads, self._kept, same_as)
+        fragment = Fragment(capture, self._forward.state, operands, grads, self._kept, same_as)
         for i in fragment.written:
             is_argument = i < len(self.saved) and self.saved[i] < self._argument_count
             if i < len(operands) and not is_argument:
@@ -113,13 +113,11 @@ class Backward:
         """The gradients of `inputs`."""
         if [buffer.layout for buffer in saved.buffers] != self._saved_layouts:
             self._check_layouts(saved.tensors)
-        tape = self._forward.tape
-        if len(tape.code) > tape.limit:
-            Tape.when_full(tape)
+        device = self._forward.state.device
         fragment = self._fragment_for(tangents)
         if fragment is None:
             fragment = self._for_dense
-            tangents = [_filled(x, y, tape) for x, y in zip(self._dense, tangents, strict=True)]
+            tangents = [_filled(x, y, device) for x, y in zip(self._dense, tangents, strict=True)]
         saved.add([tangent for tangent in tangents if tangent is not None])
         fragment.record(saved, earlier=kept)
         return fragment.outputs.assemble(saved.tensors)
@@ -159,8 +157,8 @@ def _like(tensor: Tensor) -> Tensor:
     return torch.empty_like(strided)
 
 
-def _filled(layout: Layout, tangent: Tensor | None, tape: Tape) -> Tensor:
-    dense = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=tape.device)
+def _filled(layout: Layout, tangent: Tensor | None, device: torch.device) -> Tensor:
+    dense = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=device)
     return dense.zero_() if tangent is None else dense.copy_(tangent)
 
 

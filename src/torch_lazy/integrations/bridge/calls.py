@@ -16,11 +16,11 @@ from torch_lazy.integrations.bridge.backward import Backward, LazyGraph, rehears
 from torch_lazy.integrations.bridge.fragment import Fragment, Operands, placement
 from torch_lazy.runtime import events
 from torch_lazy.trace import recorder
-from torch_lazy.trace.capture import NotRepeatable, stand_in
+from torch_lazy.trace.capture import stand_in
+from torch_lazy.trace.device_state import DeviceState, NotRepeatable, state_for
 from torch_lazy.trace.source_lines import user_line
 from torch_lazy.trace.storage.buffer import buffer_of, is_lazy
 from torch_lazy.trace.storage.layout import Layout
-from torch_lazy.trace.tape import Tape, tape_for
 
 MAX_OPS = 100_000
 """In all of a graph's variants together. Each counts as at least `MIN_OPS`."""
@@ -33,10 +33,10 @@ class Variant:
     """The graph as it was captured for one set of sizes, numbers and modes."""
 
     def __init__(
-        self, run: Callable[..., Any], args: Sequence[Any], tape: Tape, pin_all: bool
+        self, run: Callable[..., Any], args: Sequence[Any], state: DeviceState, pin_all: bool
     ) -> None:
         grad_mode = torch.is_grad_enabled()
-        with rehearsal(tape) as capture:
+        with rehearsal(state) as capture:
             stand_ins = list(map(_stand_in_for, args))
             tensors = [each for each in stand_ins if isinstance(each, Tensor)]
             before = [(_identity(each), dynamo.version_of(each)) for each in tensors]
@@ -56,7 +56,7 @@ class Variant:
 
         self._draws = [draw.make for draw in capture.draws]
         operands = [*given, *(draw.tensor for draw in capture.draws)]
-        self._forward = forward = Fragment(capture, tape, operands, returned, {}, {})
+        self._forward = forward = Fragment(capture, state, operands, returned, {}, {})
         self.size = max(len(forward.block.steps), MIN_OPS)
         self._backward = None
         written, pinned = set(forward.written), set(forward.pinned)
@@ -84,8 +84,6 @@ class Variant:
 
     def record(self, operands: Operands) -> tuple[Any, ...]:
         forward, backward, values = self._forward, self._backward, operands.tensors
-        if len(forward.tape.code) > forward.tape.limit:
-            Tape.when_full(forward.tape)
         if self._draws:
             with bare_kernels(), no_overrides():
                 operands.add([draw() for draw in self._draws])
@@ -138,7 +136,7 @@ class BridgedGraph:
         self._host_scalars: list[int] = []
         self._is_repeatable = True
         device, *others = inspection.lazy_devices(module)
-        self._tape = tape_for(device)
+        self._state = state_for(device)
         obstacle = inspection.obstacle(module) or self._sort_inputs(module)
         if others or obstacle:
             self._give_up(obstacle or "it uses several lazy devices")
@@ -198,7 +196,7 @@ class BridgedGraph:
             oldest = self._variants.pop(next(iter(self._variants)))
             self._size -= sum(each.size for each in oldest)
         try:
-            variant = Variant(self._run, args, self._tape, self._pin_all)
+            variant = Variant(self._run, args, self._state, self._pin_all)
         except Exception as error:  # If the fault is the function's own, running it raises again.
             self._give_up(str(error))
             return None

@@ -13,11 +13,11 @@ from torch_lazy._torch.tensors import unchecked_view
 from torch_lazy.integrations.bridge.outputs import Outputs
 from torch_lazy.trace import source_lines
 from torch_lazy.trace.block import Kept, block_for
-from torch_lazy.trace.capture import Capture, NotRepeatable
+from torch_lazy.trace.capture import Capture
+from torch_lazy.trace.device_state import DeviceState, NotRepeatable
 from torch_lazy.trace.storage.buffer import Buffer, buffer_of, buffers_of
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.storage.pool import take
-from torch_lazy.trace.tape import Tape
 
 _entries = metrics.counter("BridgeEntry")
 
@@ -52,7 +52,7 @@ class Fragment:
     def __init__(
         self,
         capture: Capture,
-        tape: Tape,
+        state: DeviceState,
         operands: Sequence[Tensor],
         returned: Sequence[Any],
         earlier: Mapping[Buffer, int],
@@ -62,7 +62,7 @@ class Fragment:
 
         A buffer in `same_as` stands for the operand's that is given there.
         """
-        self.tape = tape
+        self.state = state
         self.values = list(operands)
         self._constants: list[tuple[Layout, Tensor]] = []
         self._index = {buffer_of(tensor): i for i, tensor in enumerate(operands)}
@@ -86,7 +86,7 @@ class Fragment:
         """The places of the results that outlived the capture."""
 
         for tensor in returned:
-            if isinstance(tensor, Tensor) and tensor.device == tape.device:
+            if isinstance(tensor, Tensor) and tensor.device == state.device:
                 buffer = buffer_of(tensor)
                 if buffer not in self._index and isinstance(buffer.data, Tensor):
                     self._add_constant(buffer, buffer.data)
@@ -109,7 +109,7 @@ class Fragment:
         picked, places = {}, {}
         for slot in capture.program.inputs:
             buffer = capture.live.get(slot) or Buffer(
-                capture.program.layouts[slot], self.tape.device
+                capture.program.layouts[slot], self.state.device
             )
             if buffer in earlier and buffer not in self._index:
                 places[slot] = earlier[buffer]
@@ -150,10 +150,10 @@ class Fragment:
         self, operands: Operands, keep: Kept | None = None, earlier: Kept | None = None
     ) -> None:
         """Put the block on the tape, and extend `operands.tensors` to match `values`."""
-        tape, ordinal = self.tape, self.tape.device.index
+        state, ordinal = self.state, self.state.device.index
         if self._constants:
             with bare_kernels(), no_overrides():
-                copies = [Buffer(x, tape.device, data.clone()) for x, data in self._constants]
+                copies = [Buffer(x, state.device, data.clone()) for x, data in self._constants]
                 operands.add([buffer.new_tensor() for buffer in copies])
         numbers = self._numbers if operands.offsets == self._offsets else self._moved(operands)
         shells = {}
@@ -164,7 +164,7 @@ class Fragment:
         if self.block.steps:
             buffers = list(map(operands.buffers.__getitem__, self._picked))
             places = list(self._places.values())
-            tape.append_block(
+            state.tape.append_block(
                 self.block, buffers, numbers, self._lines, shells, keep, earlier, places
             )
             _entries.value += 1

@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from torch_lazy._torch.dynamo import base_of
-from torch_lazy.trace.capture import NotRepeatable
+from torch_lazy.trace.device_state import NotRepeatable
 from torch_lazy.trace.storage.buffer import Buffer, buffer_of, is_lazy
 from torch_lazy.trace.storage.layout import Layout
 

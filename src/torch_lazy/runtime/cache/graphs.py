@@ -14,7 +14,7 @@ from torch_lazy.runtime.cache.profile import Profile
 from torch_lazy.runtime.execute.runner import Compiled
 from torch_lazy.runtime.execute.speed_check import SpeedCheck
 from torch_lazy.trace import recorder, source_lines
-from torch_lazy.trace.program import Program
+from torch_lazy.trace.program import Code, Program
 from torch_lazy.trace.storage import pool
 from torch_lazy.trace.tape import Tape
 
@@ -56,10 +56,10 @@ class Entry:
     """One key, and what has been learnt from its tapes."""
 
     def __init__(
-        self, program: Program, tape: Tape, executor_key: str, cut_site: str, number: int
+        self, code: Code, program: Program, tape: Tape, executor_key: str, cut_site: str
     ) -> None:
         self.program = program
-        self.number = number
+        self.number = events.number_graph()
         self.ordinal = tape.device.index
         self.cut_site = cut_site
         self.lines = source_lines.lines_along(
@@ -77,9 +77,7 @@ class Entry:
         self.seconds = 0.0
         """What it has cost to be new: its interpreted runs and its first compile."""
         self.sightings = 0
-        self.code: list[Any] = []
-        """The latest tape's."""
-        self._length = len(tape.code)
+        self.code = code
         self.last_used = 0
         self.profile = Profile(program)
         self.compile_state = CompileState()
@@ -109,14 +107,10 @@ class Entry:
         """Equal for graphs of the same ops, whatever their operands."""
         return hash(tuple(each.signature.operator for each in self.program.instructions))
 
-    def describes(self, tape: Tape) -> bool:
-        """False once the tape that this was looked up for has grown or been run."""
-        return tape.code is self.code and len(tape.code) == self._length
 
-
-def key_of(tape: Tape, executor_key: str) -> tuple[Any, ...]:
-    """Every op, attribute, layout and wire, and which inputs alias: all that `code` holds."""
-    return executor_key, tuple(tape.code)
+def key_of(code: Code, executor_key: str) -> tuple[Any, ...]:
+    """Every op, attribute, layout and wire, and which inputs alias: all that the code holds."""
+    return executor_key, code
 
 
 class GraphCache:
@@ -138,27 +132,26 @@ class GraphCache:
         return list(self._entries.values())
 
     def entry_for(self, tape: Tape, executor_key: str, site: str) -> Entry:
-        key = key_of(tape, executor_key)
+        code = tape.code()
+        key = key_of(code, executor_key)
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1
-            entry = Entry(self._decoded(tape.code), tape, executor_key, site, events.number_graph())
-            self._latest_of_length[len(tape.code)] = entry
+            entry = Entry(code, self._decoded(code), tape, executor_key, site)
+            self._latest_of_length[len(code)] = entry
             events.logger.info("graph %d is new, cut at %s", entry.number, site)
             self._make_room(len(entry.program.instructions))
             self._entries[key] = entry
         else:
             _known_keys.value += 1
         entry.sightings += 1
-        entry.code = tape.code
         entry.last_used = next(self._clock)
         return entry
 
-    def _decoded(self, code: list[Any]) -> Program:
+    def _decoded(self, code: Code) -> Program:
         like = self._latest_of_length.get(len(code))
-        if like is not None and len(like.code) == len(code):
-            return templates.resized_like(like.program, like.code, code) or Program(code)
-        return Program(code)
+        resized = like and like.program.resized(like.code, code, templates.differ_only_in_sizes)
+        return resized or Program(code)
 
     def _make_room(self, ops: int) -> None:
         entries = self._entries

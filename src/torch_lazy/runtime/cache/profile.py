@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.tape import DEAD, Tape
+from torch_lazy.trace.run import Run
 
 
 class Profile:
@@ -22,11 +22,10 @@ class Profile:
         """The latest tape's."""
         self._changed = program.changed
 
-    def observe(self, tape: Tape) -> None:
-        buffers = tape.buffers
-        self.outputs.update([i for i in self._changed if buffers[i] is not DEAD and buffers[i]()])
-        self.dead_inputs = {slot for slot in self.dead_inputs if buffers[slot]() is None}
-        self.varying |= self._differences(tape.numbers)
+    def observe(self, run: Run) -> None:
+        self.outputs.update(filter(run.live.__contains__, self._changed))
+        self.dead_inputs.difference_update(run.live)
+        self.varying |= self._differences(run.numbers)
 
     def absorb(self, other: "Profile") -> None:
         """For a family. Numbers that differ only between its members may follow from the sizes."""

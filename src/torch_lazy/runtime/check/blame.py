@@ -108,9 +108,9 @@ class Inquiry:
         assert probe is not None
         with HeldInterrupt(), bare_kernels(), no_overrides(), contextlib.suppress(Exception):
             operands = self._operands(subprogram, self._positions)
-            tape, _outputs = subprogram.tape(self.trial.device, operands)
-            trial = Trial(subprogram.program, tape)
-            trial.run(probe, tape, self.compiler.executor.execute)
+            state, _outputs = subprogram.recorded(self.trial.device, operands)
+            trial = Trial(subprogram.program, run := state.seal())
+            trial.compare(probe, run, self.compiler.executor.execute)
             if trial.mismatch is not None:
                 self.finding = trial.mismatch
                 return True

@@ -12,7 +12,7 @@ from torch_lazy.runtime.check.trial import Trial
 from torch_lazy.runtime.compile import build, policy
 from torch_lazy.runtime.execute.runner import Compiled
 from torch_lazy.runtime.hooks import Hooks
-from torch_lazy.trace.tape import Tape
+from torch_lazy.trace.run import Run
 
 
 def is_due(compiled: Compiled, backend: Backend) -> bool:
@@ -21,15 +21,15 @@ def is_due(compiled: Compiled, backend: Backend) -> bool:
     return config.check == "on"
 
 
-def run(compiled: Compiled, entry: Entry, tape: Tape, executor: Hooks) -> bool:
+def run_checked(compiled: Compiled, entry: Entry, run: Run, executor: Hooks) -> bool:
     """As `Compiled.run`. The trial is left with the entry, for `follow_up`."""
     metrics.increment("ExecuteChecked")
-    trial = Trial(entry.program, tape)
-    is_settled = trial.run(compiled, tape, executor.execute)
+    trial = Trial(entry.program, run)
+    is_settled = trial.compare(compiled, run, executor.execute)
     entry.trial = trial, compiled
     if trial.is_too_large_to_interpret:
         compiled.verdict.waived.add(tuple(compiled.sizes))
-        return compiled.run(tape, executor.execute)
+        return compiled.run(run, executor.execute)
     return is_settled
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_lazy.backends.base import Executable
-from torch_lazy.memory import allocator, weight_cache
+from torch_lazy.memory import allocator
 from torch_lazy.runtime.check import closeness, referee
 from torch_lazy.runtime.check.replay import replay
 from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
@@ -17,8 +17,8 @@ from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
 from torch_lazy.runtime.execute.runner import Compiled
 from torch_lazy.runtime.execute.stash import IN_MEMORY_BYTES, Stash, pieces_of
 from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.run import Run
 from torch_lazy.trace.storage.buffer import BackendData
-from torch_lazy.trace.tape import Tape
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -26,9 +26,9 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class Trial:
     """One comparison. After a mismatch it holds all that is needed to run the ops again."""
 
-    def __init__(self, program: Program, tape: Tape) -> None:
-        self.program, self.numbers, self.device = program, list(tape.numbers), tape.device
-        self.outputs = {slot for slot in program.changed if tape.buffers[slot]() is not None}
+    def __init__(self, program: Program, run: Run) -> None:
+        self.program, self.numbers, self.device = program, run.numbers, run.tape.device
+        self.outputs = set(program.changed).intersection(run.live)
         self.has_passed = False
         self.mismatch: str | None = None
         self.wrong_slot: int | None = None
@@ -36,19 +36,19 @@ class Trial:
         """The lack of memory or of disk space that left the comparison without a verdict."""
         self.is_too_large_to_interpret = False
         self._before, self._got = Stash(program.layouts), Stash(program.layouts)
-        self._inputs: dict[int, Any] = dict(tape.values)
+        self._inputs: dict[int, Any] = dict(run.values)
         """Those that the stash lacks."""
 
-    def run(
-        self, compiled: Compiled, tape: Tape, execute: Callable[[Executable, Sequence[Any]], Any]
+    def compare(
+        self, compiled: Compiled, run: Run, execute: Callable[[Executable, Sequence[Any]], Any]
     ) -> bool:
-        """Settle the tape with the interpreter's values. If False, it is pending as it was."""
-        written = set(self.program.changed).intersection(tape.values)
-        dead = {slot for slot in tape.values if tape.buffers[slot]() is None}
-        is_small = sum(self.program.layouts[x].nbytes for x in tape.values) <= IN_MEMORY_BYTES
+        """Settle the run with the interpreter's values. If False, it is still to be done."""
+        written = set(self.program.changed).intersection(run.values)
+        dead = run.values.keys() - run.live.keys()
+        is_small = sum(self.program.layouts[x].nbytes for x in run.values) <= IN_MEMORY_BYTES
         try:
-            self._save([*tape.values] if is_small else written | dead)
-            if not self._run_compiled(compiled, tape, execute, written | dead):
+            self._save([*run.values] if is_small else written | dead)
+            if not self._run_compiled(compiled, run, execute, written | dead):
                 return False
         except OSError as error:
             if error.errno not in _DISK_FULL:
@@ -56,17 +56,17 @@ class Trial:
             self.obstacle = str(error)
             return False
         try:
-            wanted = self._interpret(tape, dead)
+            wanted = self._interpret(run, dead)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
-            self._put_back(tape, written | dead)
+            self._put_back(run, written | dead)
             if is_out_of_memory(error):
                 self.obstacle, self.is_too_large_to_interpret = str(error), self.mismatch is None
             else:
                 self._find(f"it missed an error: {error}")
             return False
-        tape.values.update(wanted)
-        tape.settle()
+        run.values.update(wanted)
+        run.settle()
         try:
             self._judge(wanted)
         except Exception as error:
@@ -92,36 +92,36 @@ class Trial:
             del self._inputs[slot]
 
     def _run_compiled(
-        self, compiled: Compiled, tape: Tape, execute: Callable[..., Any], at_stake: set[int]
+        self, compiled: Compiled, run: Run, execute: Callable[..., Any], at_stake: set[int]
     ) -> bool:
         """Stash the executable's results, and undo its writes. False if its own checks failed."""
         try:
-            results, passed = compiled.try_on(tape, execute)
+            results, passed = compiled.try_on(run, execute)
             for slot in self.outputs if passed else ():
                 self._got.put(slot, self._read(results, slot))
         finally:
             results = {}
-            self._put_back(tape, at_stake)
-        for slot, data in tape.values.items():
+            self._put_back(run, at_stake)
+        for slot, data in run.values.items():
             if slot in self._inputs:
                 self._inputs[slot] = data  # It may have moved to the backend.
             elif slot in at_stake or isinstance(data, BackendData):
                 continue
             elif not self._before.holds(slot, data):
-                self._put_back(tape, {slot})
+                self._put_back(run, {slot})
                 self.mismatch = "it overwrote an input that was not donated"
         return passed
 
-    def _put_back(self, tape: Tape, slots: set[int]) -> None:
-        weight_cache.forget(map(tape.values.get, slots))
+    def _put_back(self, run: Run, slots: set[int]) -> None:
+        values = run.for_write(slots)
         for slot in slots:
-            self._before.put_back(slot, tape.values)
+            self._before.put_back(slot, values)
 
-    def _interpret(self, tape: Tape, dead: set[int]) -> dict[int, torch.Tensor]:
+    def _interpret(self, run: Run, dead: set[int]) -> dict[int, torch.Tensor]:
         layouts = self.program.layouts
 
         def take(slot: int) -> torch.Tensor:
-            data = tape.values.pop(slot) if slot in dead else tape.values[slot]
+            data = run.values.pop(slot) if slot in dead else run.values[slot]
             return copy_to_host(data, layouts[slot]) if isinstance(data, BackendData) else data
 
         allocator.release(self.program.nbytes)

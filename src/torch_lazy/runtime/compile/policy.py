@@ -11,6 +11,7 @@ from torch_lazy._torch import flags
 from torch_lazy.backends.base import Backend, BackendUnavailable, serializes
 from torch_lazy.backends.registry import factory_named
 from torch_lazy.config import config
+from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime import events
 from torch_lazy.runtime.cache.compile_state import CompileState
 from torch_lazy.runtime.cache.graphs import Entry
@@ -19,7 +20,7 @@ from torch_lazy.runtime.compile.build import Compiler
 from torch_lazy.runtime.compile.jobs import Job
 from torch_lazy.runtime.execute.runner import Compiled
 from torch_lazy.runtime.hooks import Hooks
-from torch_lazy.trace.tape import Tape
+from torch_lazy.trace.run import Run
 
 MAX_COMPILES_PER_GRAPH = 8
 MAX_COMPILES_PER_FAMILY = 4
@@ -34,10 +35,10 @@ SECONDS_PER_OP = 5e-3
 DETERMINISTIC = "deterministic algorithms are on, so a compile must not end at a chance moment"
 
 
-def executable_for(entry: Entry, tape: Tape, backend: Backend, executor: Hooks) -> Compiled | None:
+def executable_for(entry: Entry, run: Run, backend: Backend, executor: Hooks) -> Compiled | None:
     """The executable for this tape. None means: interpret."""
     entry.speed_check, entry.is_candidate = None, False
-    if backend in jobs.unavailable or tape.done or tape.has_poisoned_input():
+    if backend in jobs.unavailable or run.done or run.has_poisoned_input():
         return None
     program = entry.program
     if program.default_dtypes != {torch.get_default_dtype()} or program.flags != {flags.current}:
@@ -53,13 +54,13 @@ def executable_for(entry: Entry, tape: Tape, backend: Backend, executor: Hooks) 
     if queue.ended:
         queue.finish_ended()
 
-    compiled = _at_hand(entry, tape, waits)
+    compiled = _at_hand(entry, run, waits)
     if compiled is not None and _is_rejected(compiled):
         return None
     if compiled is None and waits:
-        return _compile_now(entry, tape, compiler_for(backend, executor))
+        return _compile_now(entry, run, compiler_for(backend, executor))
     if compiled is None:
-        entry.is_candidate = _learn(entry, tape)
+        entry.is_candidate = _learn(entry, run)
         if entry.misfit and not entry.is_candidate:
             events.note("not compiled", *entry.misfit)
             entry.misfit = None
@@ -175,19 +176,19 @@ def _stored(entry: Entry, compiler: Compiler, variant: int | None) -> Compiled |
     return compiled
 
 
-def _at_hand(entry: Entry, tape: Tape, waits: bool) -> Compiled | None:
+def _at_hand(entry: Entry, run: Run, waits: bool) -> Compiled | None:
     for compiled in entry.executables():
-        if compiled.fits(tape) and (waits or not compiled.speed_check.is_too_slow):
+        if compiled.fits(run) and (waits or not compiled.speed_check.is_too_slow):
             return compiled
     return None
 
 
-def _learn(entry: Entry, tape: Tape) -> bool:
+def _learn(entry: Entry, run: Run) -> bool:
     """Learn from a tape that nothing compiled will run. Gives whether a compile would help."""
-    entry.profile.observe(tape)
+    entry.profile.observe(run)
     helps, change = True, None
     for compiled in entry.executables():
-        positions, slots = compiled.misfits(tape)
+        positions, slots = compiled.misfits(run)
         entry.profile.unlike_compiled |= positions
         change = change or _change(entry, positions, slots)
         if compiled.speed_check.is_too_slow or (
@@ -222,7 +223,7 @@ def _queue(entry: Entry, compiler: Compiler, symbolic: bool) -> None:
     queue.submit(Job(entry, compiler, symbolic))
 
 
-def _compile_now(entry: Entry, tape: Tape, compiler: Compiler) -> Compiled | None:
+def _compile_now(entry: Entry, run: Run, compiler: Compiler) -> Compiled | None:
     compile_state = entry.compile_state
     # It has failed. One that only changes too often is no reason to download a model.
     if (
@@ -234,11 +235,13 @@ def _compile_now(entry: Entry, tape: Tape, compiler: Compiler) -> Compiled | Non
     # Results that only young garbage holds must not become outputs, or what is compiled would
     # depend on when the collector last ran.
     gc.collect(1)
-    if not entry.describes(tape):
+    with HeldInterrupt():
+        run.drop_dead()
+    if run.is_settled:
         return None
-    if compiled := _at_hand(entry, tape, waits=True):
+    if compiled := _at_hand(entry, run, waits=True):
         return compiled
-    if _learn(entry, tape) and _suits_symbols(entry, compiler.backend):
+    if _learn(entry, run) and _suits_symbols(entry, compiler.backend):
         job = Job(entry, compiler, symbolic=True)
         try:
             job.run()
@@ -248,7 +251,7 @@ def _compile_now(entry: Entry, tape: Tape, compiler: Compiler) -> Compiled | Non
             job.finish(error)
         else:
             job.finish(None)
-        if entry.describes(tape) and (compiled := _at_hand(entry, tape, waits=True)):
+        if not run.is_settled and (compiled := _at_hand(entry, run, waits=True)):
             return compiled
     job = Job(entry, compiler, symbolic=False)
     job.run()

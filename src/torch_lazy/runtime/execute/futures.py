@@ -14,13 +14,12 @@ import torch
 
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.memory import weight_cache
 from torch_lazy.runtime import events
 from torch_lazy.runtime.execute.backend_data import copy_to_host
-from torch_lazy.trace.program import Program
+from torch_lazy.trace.device_state import DeviceState, states
 from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
 from torch_lazy.trace.storage.layout import Layout
-from torch_lazy.trace.tape import Tape, lock, tapes
+from torch_lazy.trace.tape import lock
 
 MAX_OUTSTANDING = 64
 """How far a program that never uses its collectives' results may run ahead of them."""
@@ -91,20 +90,20 @@ outstanding: list[Future] = []
 
 def wait_for_buffer(buffer: Buffer, views: list[View] | None = None) -> None:
     """Wait for what is on its way to these views of a buffer, or to any part of it."""
-    tape = tapes[buffer.ordinal]
-    for write in list(tape.pending_writes.get(buffer, ())):
+    state = states[buffer.ordinal]
+    for write in list(state.pending_writes.get(buffer, ())):
         # Two futures never write the same bytes, so their order does not matter.
         if views is None or write.staged is None or write.overlaps(views):
-            _deliver(tape, buffer, write)
+            _deliver(state, buffer, write)
 
 
-def wait_for_inputs(tape: Tape) -> None:
+def wait_for_inputs(state: DeviceState) -> None:
     """Wait for the data that the pending ops touch."""
-    used = {buffer.slot: buffer for buffer in tape.pending_writes if buffer.slot >= 0}
+    used = {buffer.slot: buffer for buffer in state.pending_writes if buffer.slot >= 0}
     views: dict[int, list[View]] = {slot: [] for slot in used}
-    if any(each.staged is not None for x in used.values() for each in tape.pending_writes[x]):
-        for each in Program(tape.code).instructions:
-            offsets = each.numbers_in(tape.numbers)
+    if any(each.staged is not None for x in used.values() for each in state.pending_writes[x]):
+        for each in state.tape.program().instructions:
+            offsets = each.numbers_in(state.tape.numbers)
             operands = zip(each.slots, each.signature.operands, offsets, strict=True)
             for slot, layout, offset in operands:
                 if slot in views:
@@ -120,10 +119,10 @@ def wait_for_all(chosen: Callable[[Future], bool] = lambda future: True) -> None
             outstanding.remove(future)
             future.wait()
         outstanding[:] = [each for each in outstanding if not each.has_ended]
-        for tape in tapes.values():
-            for buffer, pending_writes in list(tape.pending_writes.items()):
+        for state in states.values():
+            for buffer, pending_writes in list(state.pending_writes.items()):
                 for write in [each for each in pending_writes if each.future.has_ended]:
-                    _deliver(tape, buffer, write)
+                    _deliver(state, buffer, write)
 
 
 def make_room() -> None:
@@ -132,30 +131,21 @@ def make_room() -> None:
     wait_for_all(lambda future: future.is_done() or (future.awaited and future in overdue))
 
 
-def replace_data(buffer: Buffer, data: torch.Tensor | Failure) -> None:
-    """Change what a buffer holds before the pending ops."""
-    if buffer.slot >= 0:
-        tapes[buffer.ordinal].values[buffer.slot] = data
-    if buffer.data is not None:
-        buffer.data = data
-
-
-def _deliver(tape: Tape, buffer: Buffer, write: PendingWrite) -> None:
+def _deliver(state: DeviceState, buffer: Buffer, write: PendingWrite) -> None:
     write.future.wait()
     with HeldInterrupt(), bare_kernels(), no_overrides():
-        pending_writes = tape.pending_writes.get(buffer, [])
+        pending_writes = state.pending_writes.get(buffer, [])
         if write not in pending_writes:
             return  # A signal's handler has read it meanwhile.
         pending_writes.remove(write)
         if not pending_writes:
-            del tape.pending_writes[buffer]
-        data = tape.values[buffer.slot] if buffer.slot >= 0 else buffer.data
-        weight_cache.forget([data])
+            del state.pending_writes[buffer]
+        data = state.for_write(buffer)
         if write.future.failure is not None:
-            replace_data(buffer, write.future.failure)
+            state.replace(buffer, write.future.failure)
         elif write.staged is not None and not isinstance(data, Failure):
             if isinstance(data, BackendData):
-                replace_data(buffer, data := copy_to_host(data, buffer.layout))
+                state.replace(buffer, data := copy_to_host(data, buffer.layout))
             assert isinstance(data, torch.Tensor)
             layout, offset = write.view
             layout.view(data, offset).copy_(write.staged)

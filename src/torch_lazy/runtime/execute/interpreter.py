@@ -7,53 +7,51 @@ from typing import Any
 import torch
 
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.memory import weight_cache
 from torch_lazy.runtime.execute import poison
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.run import Run
 from torch_lazy.trace.source_lines import user_line
 from torch_lazy.trace.storage.buffer import Failure
 from torch_lazy.trace.storage.layout import HOST, Layout
-from torch_lazy.trace.tape import Tape
 
 
-def interpret(program: Program, tape: Tape, interrupt: HeldInterrupt) -> Failure | None:
-    """Run and settle the tape, and give its first failure.
+def interpret(program: Program, run: Run, interrupt: HeldInterrupt) -> Failure | None:
+    """Finish the run, and give its first failure.
 
-    After an interrupt it returns early, leaving the rest of the tape pending.
+    After an interrupt it returns early, leaving the run unfinished.
     """
-    instructions, values, buffers = program.instructions, tape.values, tape.buffers
-    weight_cache.forget(map(values.get, program.changed))
+    instructions, values, live = program.instructions, run.for_write(program.changed), run.live
     first: Failure | None = None
     skipped: dict[int, Failure] = {}
-    affected = poison.first_affected(program, tape)
-    while tape.done < len(instructions):
+    affected = poison.first_affected(program, run)
+    while run.done < len(instructions):
         if interrupt.arrived and first is None and affected is None:
             return None
-        if tape.done == affected:
-            skipped = poison.after_old_failures(program, tape) | skipped
-        instruction = instructions[tape.done]
+        if run.done == affected:
+            skipped = poison.after_old_failures(program, run) | skipped
+        instruction = instructions[run.done]
         failure = None
-        if tape.done in skipped:
+        if run.done in skipped:
             # A write that silently did not happen would be a wrong answer.
-            failure = poison.skip(instruction, tape, skipped[tape.done])
+            failure = poison.skip(instruction, run, skipped[run.done])
         else:
             try:
-                run_instruction(instruction, program.layouts, values, tape.numbers)
+                run_instruction(instruction, program.layouts, values, run.numbers)
             except Exception as error:
-                failure = _failure(error, instruction, tape)
-                poison.skip(instruction, tape, failure)
-                skipped = poison.after_failure(program, tape, failure) | skipped
+                failure = _failure(error, instruction, run)
+                poison.skip(instruction, run, failure)
+                skipped = poison.after_failure(program, run, failure) | skipped
         if failure is not None:
             first = first or failure
-            tape.unraised.setdefault(failure.thread, failure)
-        tape.done += 1
+            run.errors.unraised.setdefault(failure.thread, failure)
+        run.done += 1
         for slot in instruction.last_uses:
-            if buffers[slot]() is None:
+            if slot not in live:
                 del values[slot]
-    if tape.step_site:  # The optimizer has skipped its update, so the next step can go ahead.
-        tape.stale.clear()
-    tape.settle()
+    if run.tape.hints.step_site:  # The optimizer has skipped its update, so the next can go ahead.
+        run.errors.stale.clear()
+    run.settle()
     return first
 
 
@@ -114,8 +112,8 @@ def store(expected: Any, returned: Any, values: dict[int, Any], slot: int) -> in
     return slot
 
 
-def _failure(error: Exception, instruction: Instruction, tape: Tape) -> Failure:
-    site, thread = tape.sites.get(instruction.first_number, (None, threading.current_thread()))
+def _failure(error: Exception, instruction: Instruction, run: Run) -> Failure:
+    site, thread = run.tape.sites.get(instruction.first_number, (None, threading.current_thread()))
     where = f"at {site}" if site else f"before {user_line()}"
     name = instruction.signature.operator.name
     return Failure(type(error), f"{error}\n(raised by aten::{name}, recorded {where})", thread)

@@ -9,54 +9,53 @@ happens whole or not at all.
 from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
 from torch_lazy.trace.ops.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction, Program
+from torch_lazy.trace.run import Run
 from torch_lazy.trace.storage.buffer import Failure
-from torch_lazy.trace.tape import Tape
 
 _OVERWRITES = frozenset({"copy", "fill", "zero"})
 
 
-def first_affected(program: Program, tape: Tape) -> int | None:
+def first_affected(program: Program, run: Run) -> int | None:
     """The first instruction that a failure in an earlier tape may cause to be skipped."""
-    if not tape.has_poisoned_input():
+    if not run.has_poisoned_input():
         return None
-    if tape.unraised:  # Eager would not have got as far as this tape.
-        return tape.done
-    poisoned = {slot for slot, value in tape.values.items() if isinstance(value, Failure)}
-    rest = range(tape.done, len(program.instructions))
+    if run.errors.unraised:  # Eager would not have got as far as this tape.
+        return run.done
+    poisoned = {slot for slot, value in run.values.items() if isinstance(value, Failure)}
+    rest = range(run.done, len(program.instructions))
     return next((i for i in rest if not poisoned.isdisjoint(program.instructions[i].slots)), None)
 
 
-def after_old_failures(program: Program, tape: Tape) -> dict[int, Failure]:
+def after_old_failures(program: Program, run: Run) -> dict[int, Failure]:
     """The instructions to skip, by index, from the current one on."""
-    stale = {buffer.slot: failure for buffer, failure in tape.stale.items() if buffer.slot >= 0}
-    return _plan(program, tape, tape.done, stale)
+    known = run.errors.stale
+    stale = {slot: known[buffer] for slot, buffer in run.live.items() if buffer in known}
+    return _plan(program, run, run.done, stale)
 
 
-def after_failure(program: Program, tape: Tape, failure: Failure) -> dict[int, Failure]:
+def after_failure(program: Program, run: Run, failure: Failure) -> dict[int, Failure]:
     """The instructions to skip, by index, now that the current one has failed."""
-    written = program.instructions[tape.done].written
+    written = program.instructions[run.done].written
     if is_out_of_memory(failure.error()):
         # It can strike half way through the gradients, and no weight must then be updated.
-        rest = program.instructions[tape.done :]
-        written = [slot for each in rest for slot in each.written if slot in tape.values]
-    return _plan(program, tape, tape.done + 1, dict.fromkeys(written, failure))
+        rest = program.instructions[run.done :]
+        written = [slot for each in rest for slot in each.written if slot in run.values]
+    return _plan(program, run, run.done + 1, dict.fromkeys(written, failure))
 
 
-def skip(instruction: Instruction, tape: Tape, failure: Failure) -> Failure | None:
+def skip(instruction: Instruction, run: Run, failure: Failure) -> Failure | None:
     """Poison the instruction's new results. Gives `failure` if a sound buffer lost a write."""
-    tape.values.update(dict.fromkeys(instruction.results, failure))
-    sound = [slot for slot in instruction.written if not isinstance(tape.values[slot], Failure)]
+    run.values.update(dict.fromkeys(instruction.results, failure))
+    sound = [slot for slot in instruction.written if not isinstance(run.values[slot], Failure)]
     for slot in sound:
-        if buffer := tape.buffers[slot]():
-            tape.stale[buffer] = failure
+        if buffer := run.live.get(slot):
+            run.errors.stale[buffer] = failure
     return failure if sound else None
 
 
-def _plan(
-    program: Program, tape: Tape, start: int, stale: dict[int, Failure]
-) -> dict[int, Failure]:
-    poisoned = {slot: value for slot, value in tape.values.items() if isinstance(value, Failure)}
-    existing = tape.values.keys() - poisoned.keys()
+def _plan(program: Program, run: Run, start: int, stale: dict[int, Failure]) -> dict[int, Failure]:
+    poisoned = {slot: value for slot, value in run.values.items() if isinstance(value, Failure)}
+    existing = run.values.keys() - poisoned.keys()
     frozen = dict(stale)
     while True:
         count = len(frozen)

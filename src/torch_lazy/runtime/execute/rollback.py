@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from torch_lazy.memory import weight_cache
 from torch_lazy.runtime.execute.backend_data import fetch
 from torch_lazy.runtime.execute.out_of_memory import has_room_for
 from torch_lazy.runtime.execute.stash import Stash, memory_of
+from torch_lazy.trace.run import Run
 from torch_lazy.trace.storage.buffer import BackendData
 from torch_lazy.trace.storage.layout import HOST, Layout
 
@@ -50,19 +50,19 @@ class Headroom:
 
 
 class Backup:
-    def __init__(self, values: dict[int, Any], slots: list[int], layouts: Sequence[Layout]) -> None:
-        self._values, self._slots = values, slots
+    def __init__(self, run: Run, slots: list[int], layouts: Sequence[Layout]) -> None:
+        self._run, self._slots = run, slots
         self._stash = Stash(layouts)
         for slot in slots:
-            data = values[slot]
+            data = run.values[slot]
             self._stash.put(
                 slot, fetch(data, layouts[slot]) if isinstance(data, BackendData) else data
             )
 
     def restore(self) -> None:
-        weight_cache.forget(map(self._values.get, self._slots))
+        values = self._run.for_write(self._slots)
         for slot in self._slots:
-            self._stash.put_back(slot, self._values)
+            self._stash.put_back(slot, values)
 
 
 def checksums(donors: Sequence[Any]) -> list[int] | None:

@@ -23,8 +23,8 @@ from torch_lazy.runtime.execute.speed_check import SpeedCheck
 from torch_lazy.runtime.execute.stages import Staged
 from torch_lazy.runtime.execute.verdict import Verdict
 from torch_lazy.trace.program import Program
+from torch_lazy.trace.run import Run
 from torch_lazy.trace.storage.buffer import BackendData, Failure
-from torch_lazy.trace.tape import DEAD, Tape
 
 
 def same_number(a: Any, b: Any) -> bool:
@@ -82,7 +82,7 @@ class Compiled:
         self._is_foreign = not type(backend).__module__.startswith("torch_lazy.")
         self._may_alias = True
         # The results that were dead in every tape so far, and so are not outputs.
-        self._pick_omitted = _picker(sorted(set(program.changed) - set(lowered.output_slots)))
+        self._omitted = set(program.changed) - set(lowered.output_slots)
         self._changed = program.changed
 
         # `==` is right for all but a few values, and compares the whole tuple in one call.
@@ -130,51 +130,49 @@ class Compiled:
             )
         )
 
-    def fits(self, tape: Tape) -> bool:
+    def fits(self, run: Run) -> bool:
         """Whether the tape has this one's constants, and needs no result that it omits."""
-        numbers, buffers = tape.numbers, tape.buffers
-        if self._pick_constants(numbers) != self._constants:
-            return False
-        omitted = self._pick_omitted(buffers)
-        if omitted.count(DEAD) < len(omitted) and any(buffer() for buffer in omitted):
+        numbers = run.numbers
+        if self._pick_constants(numbers) != self._constants or not self._omitted.isdisjoint(
+            run.live
+        ):
             return False
         return all(same_number(numbers[i], value) for i, value in self._special)
 
-    def misfits(self, tape: Tape) -> tuple[set[int], set[int]]:
+    def misfits(self, run: Run) -> tuple[set[int], set[int]]:
         """The positions of the constants that differ, and the omitted slots that are alive."""
-        numbers = tape.numbers
+        numbers = run.numbers
         positions = {i for i, value in self._guarded.items() if not same_number(numbers[i], value)}
-        omitted = set(self._changed) - set(self._output_slots)
-        return positions, {slot for slot in omitted if tape.buffers[slot]() is not None}
+        return positions, self._omitted.intersection(run.live)
 
-    def run(self, tape: Tape, execute: Callable[[Executable, Sequence[Any]], Any]) -> bool:
-        """Run and settle the tape. False if a check failed: the tape is then still pending."""
-        inputs = self._inputs(tape)
+    def run(self, run: Run, execute: Callable[[Executable, Sequence[Any]], Any]) -> bool:
+        """Finish the run. False if a check failed: the run is then still to be done."""
+        inputs = self._inputs(run)
         if not self._donors:
             results, passed = self._call(inputs, execute)
         elif (free := self._headroom.shortage(self._program_bytes)) is None:
-            results, passed = self._call_at_risk(tape, inputs, execute)
+            results, passed = self._call_at_risk(run, inputs, execute)
         else:
-            results, passed = self._call_with_backup(tape, inputs, execute)
+            results, passed = self._call_with_backup(run, inputs, execute)
             self._headroom.note_success(self._program_bytes, free)
         if self._owns_data:
-            tape.unawaited.update(results)
+            run.unawaited.update(results)
         if not passed:
-            tape.values.update((self._output_slots[i], results[i]) for i in self._updated)
+            run.values.update((self._output_slots[i], results[i]) for i in self._updated)
             return False
-        tape.values.update(zip(self._output_slots, results, strict=True))
-        tape.settle()
+        run.values.update(zip(self._output_slots, results, strict=True))
+        run.settle()
         return True
 
-    def try_on(self, tape: Tape, execute: Callable[..., Any]) -> tuple[dict[int, Any], bool]:
+    def try_on(self, run: Run, execute: Callable[..., Any]) -> tuple[dict[int, Any], bool]:
         """The results by slot, and whether the checks held. The caller restores donated inputs."""
-        results, passed = self._call(self._inputs(tape), execute)
+        results, passed = self._call(self._inputs(run), execute)
         return dict(zip(self._output_slots, results, strict=True)), passed
 
     def _call_at_risk(
-        self, tape: Tape, inputs: list[Any], execute: Callable[..., Any]
+        self, run: Run, inputs: list[Any], execute: Callable[..., Any]
     ) -> tuple[list[Any], bool]:
-        donors = [tape.values[slot] for slot in self._donor_slots] if self._is_foreign else None
+        donors = [run.values[slot] for slot in self._donor_slots] if self._is_foreign else None
         sums = donors and rollback.checksums(donors)
         try:
             return self._call(inputs, execute)
@@ -183,12 +181,12 @@ class Compiled:
         except Exception as error:
             if donors and sums and sums == rollback.checksums(donors):
                 raise
-            raise self._lose(tape, error) from error
+            raise self._lose(run, error) from error
 
     def _call_with_backup(
-        self, tape: Tape, inputs: list[Any], execute: Callable[..., Any]
+        self, run: Run, inputs: list[Any], execute: Callable[..., Any]
     ) -> tuple[list[Any], bool]:
-        backup = rollback.Backup(tape.values, self._donor_slots, self._layouts)
+        backup = rollback.Backup(run, self._donor_slots, self._layouts)
         try:
             results, passed = self._call(inputs, execute)
             for result in results if self._owns_data else ():
@@ -200,18 +198,17 @@ class Compiled:
         return results, passed
 
     def _call(self, inputs: list[Any], execute: Callable[..., Any]) -> tuple[list[Any], bool]:
-        weight_cache.forget(map(inputs.__getitem__, self._donors))
         arguments = [*inputs, *self.sizes] if self.sizes else inputs
         returned = weight_cache.run_on(inputs, execute, self._executable, arguments)
         results = self._results(returned, inputs)
         return results, not self._has_flag or bool(self._backend.download(returned[-1]))
 
-    def _inputs(self, tape: Tape) -> list[Any]:
-        backend, values, device = self._backend, tape.values, self._device
+    def _inputs(self, run: Run) -> list[Any]:
+        backend, values, device = self._backend, run.for_write(self._donor_slots), self._device
         evict(values, self._layouts, keep=backend)
         inputs = [values[slot] for slot in self._input_slots]
         # Donated because their buffers were dead when the graph was compiled, but alive this time.
-        spared = [i for i in self._borrowed if tape.buffers[self._input_slots[i]]() is not None]
+        spared = [i for i in self._borrowed if self._input_slots[i] in run.live]
         for i in spared:
             inputs[i] = host_copy(inputs[i], self._layouts[self._input_slots[i]])
         if self._owns_data:
@@ -222,7 +219,7 @@ class Compiled:
                         values[self._input_slots[i]] = value
                 inputs[i] = value.data
         for dtype, pick in self._vectors:
-            inputs.append(backend.upload_scalars(pick(tape.numbers), dtype, device))
+            inputs.append(backend.upload_scalars(pick(run.numbers), dtype, device))
         return inputs
 
     def _results(self, returned: Any, inputs: list[Any]) -> list[Any]:
@@ -251,14 +248,14 @@ class Compiled:
                 results[i], self._may_alias = result.clone(), True
             taken.add(storage_identity(result))
 
-    def _lose(self, tape: Tape, error: Exception) -> "InputsLost":
+    def _lose(self, run: Run, error: Exception) -> "InputsLost":
         """The run stopped after it may have overwritten inputs, so it cannot be repeated."""
         message = (
             f"backend {self._name!r} failed in mid-run, and the tensors that it was to make or "
             f"update are lost: {type(error).__name__}: {error}"
         )
-        tape.values.update(dict.fromkeys(self._changed, Failure(RuntimeError, message)))
-        tape.settle()
+        run.values.update(dict.fromkeys(self._changed, Failure(RuntimeError, message)))
+        run.settle()
         return InputsLost(message)
 
 

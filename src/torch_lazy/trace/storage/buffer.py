@@ -44,11 +44,7 @@ class BackendData:
 class Buffer:
     """Lives as an attribute of its storage, so it is alive exactly as long as some tensor is.
 
-    | State    | `slot` | `data`                 |
-    | settled  | -1     | a tensor or a BackendData |
-    | read     | >= 0   | a tensor or a BackendData | pending ops read it, none writes it
-    | pending  | >= 0   | None                   | pending ops make or write it
-    | poisoned | any    | a Failure              |
+    Its `data` is a tensor, a backend's data, a failure, or None while pending ops make or write it.
     """
 
     __slots__ = ("__weakref__", "data", "device", "info", "layout", "ordinal", "slot")
@@ -68,7 +64,7 @@ class Buffer:
         self.ordinal = device.index
         self.data = data
         self.slot = -1
-        """Its place on the tape."""
+        """Its place on the open tape, if an op there uses it."""
         self.info: Any = None
         """What an executor knows it by."""
         _live.add(weakref.ref(self, _live.discard))

@@ -1,0 +1,68 @@
+"""A sealed tape, from its cut until its buffers have their values."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, ref
+
+from torch_lazy.memory import weight_cache
+from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
+from torch_lazy.trace.tape import Tape
+
+
+@dataclass(slots=True)
+class Errors:
+    unraised: dict[threading.Thread, Failure] = field(default_factory=dict)
+    """Each thread's first failure since it last read or waited."""
+    stale: WeakKeyDictionary[Buffer, Failure] = field(default_factory=WeakKeyDictionary)
+    """Buffers that lost a write to such a failure, in the present optimizer step."""
+
+
+class Run:
+    """An interrupt may leave it unfinished. Recording then goes on, and the next cut resumes it."""
+
+    def __init__(
+        self, tape: Tape, successor: Tape, errors: Errors, unawaited: WeakSet[BackendData]
+    ) -> None:
+        self.tape = tape
+        self.live = tape.close()
+        """By slot: the buffers that were alive at the cut. No other slot's value need be stored."""
+        self.numbers = tape.numbers
+        self.values = tape.inputs
+        """By slot: the inputs' data, and then the results."""
+        self.done = 0
+        """How many ops the interpreter has run."""
+        self.is_settled = False
+        self.errors = errors
+        self.unawaited = unawaited
+        self._successor = successor
+
+    def has_poisoned_input(self) -> bool:
+        return bool(self.errors.stale) or Failure in map(type, self.values.values())
+
+    def for_write(self, slots: Iterable[int]) -> dict[int, Any]:
+        """The values, for writing to these slots in place."""
+        weight_cache.forget(map(self.values.get, slots))
+        return self.values
+
+    def drop_dead(self) -> None:
+        """Let go of the buffers that have lost their tensors since the cut, and have no new use."""
+        for slot in list(self.live):
+            if slot in self.live and self.live[slot].slot < 0:
+                reference = ref(self.live.pop(slot))
+                if (buffer := reference()) is not None:
+                    self.live[slot] = buffer
+
+    def settle(self) -> None:
+        """Hand each live buffer its value."""
+        values = self.values
+        for slot, buffer in self.live.items():
+            if buffer.slot < 0:
+                buffer.data = values[slot]
+            else:  # Ops have been recorded on it meanwhile.
+                self._successor.inputs[buffer.slot] = values[slot]
+                if buffer.data is not None:
+                    buffer.data = values[slot]
+        self.is_settled, self.live = True, {}
+        values.clear()
