@@ -5,6 +5,7 @@ COMPILER ?= inductor
 DEVICE_TYPE ?= cpu
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+SWEEP := PYTHONPATH=tests/support $(BIN)/python tests/sweeps
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
@@ -35,20 +36,20 @@ conformance: .venv/has-testing
 
 # Random overlapping writes through Inductor.
 sweep: .venv/has-dev
-	$(BIN)/python tests/sweep_writes.py $(ARGS)
+	$(SWEEP)/sweep_writes.py $(ARGS)
 
 # These four take COMPILER=xla. As in: make sweep-edges COMPILER=xla ARGS="--share 0.1"
 sweep-edges: .venv/has-dev
-	$(BIN)/python tests/sweep_edges.py --backend $(COMPILER) $(ARGS)
+	$(SWEEP)/sweep_edges.py --backend $(COMPILER) $(ARGS)
 
 sweep-samples: .venv/has-testing
 	$(BIN)/python -m torch_lazy.testing --backend $(COMPILER) --suites ops modules --once $(ARGS)
 
 sweep-programs: .venv/has-dev
-	$(BIN)/python tests/sweep_programs.py --backend $(COMPILER) $(ARGS)
+	$(SWEEP)/sweep_programs.py --backend $(COMPILER) $(ARGS)
 
 sweep-alarms: .venv/has-dev
-	$(BIN)/python tests/sweep_alarms.py --backend $(COMPILER) $(ARGS)
+	$(SWEEP)/sweep_alarms.py --backend $(COMPILER) $(ARGS)
 
 # To compare with PyTorch/XLA, name its environment: make bench ARGS="--torch-xla ENV/bin/python"
 bench: .venv/has-dev
@@ -60,10 +61,10 @@ bench: .venv/has-dev
 
 # Two ranks under torchrun, and on each compiler.
 test-distributed: .venv/has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/distributed_cases.py $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/integrations/distributed_cases.py $(ARGS)
 
 test-simulated-gpu: .venv/has-dev
-	PYTHONPATH=tests TORCH_LAZY_DEVICE_TYPE=cuda $(BIN)/pytest -p simulated_gpu tests/cuda_cases.py
+	TORCH_LAZY_DEVICE_TYPE=cuda $(BIN)/pytest -p simulated_gpu tests/device/cuda_cases.py
 
 # Installs a wheel and a git URL, each into a new environment, and runs them outside the checkout.
 test-install:

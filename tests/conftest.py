@@ -19,6 +19,7 @@ import torch
 from helpers import CheckingBackend, use
 
 import torch_lazy
+from torch_lazy.backends.base import unapplied_patches
 from torch_lazy.graph import check
 from torch_lazy.graph.node import map_values
 from torch_lazy.runtime import cuts
@@ -88,6 +89,7 @@ def fresh_device():
         torch_lazy.mark_step(wait=True)
     queue.wait()
     queue.ended.clear()
+    assert not unapplied_patches, "a patch does not fit the torch that the tests pin"
 
 
 @pytest.fixture(params=["interpreter", "checking"])

@@ -1,11 +1,10 @@
 """Settings, and the list of public names."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
-from helpers import run_script
+from helpers import ROOT, run_script
 
 import torch_lazy
 from torch_lazy import config
@@ -61,6 +60,6 @@ def test_a_wrong_environment_value_is_refused_at_import():
 
 
 def test_every_public_name_is_documented():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    page = (ROOT / "docs" / "api.md").read_text()
     names = [*torch_lazy.__all__, *torch_lazy.metrics.__all__, *torch.lazy.__all__, *vars(config)]
     assert [name for name in names if not re.search(rf"[`.]{name}[`(]", page)] == []

@@ -18,6 +18,8 @@ _DEFAULTS: dict[str, Any] = {
     "cache_bytes": 2 << 30,
     "rng": "eager",
     "check": "first",
+    "print_passes": False,
+    "skip_passes": (),
 }
 
 
@@ -40,6 +42,10 @@ class Config:
     """Random numbers are drawn when recorded, by the hardware's generator, or in the graph."""
     check: Literal["first", "off", "on"]
     """Compare an executable's first run with the interpreter's, or none, or raise on any."""
+    print_passes: bool
+    """Print each graph that is compiled, after each of the backend's passes."""
+    skip_passes: tuple[str, ...]
+    """The passes to turn off, by name. It accepts one string too, with commas between them."""
 
     def __init__(self) -> None:
         for name, default in _DEFAULTS.items():
@@ -67,7 +73,7 @@ class Config:
         return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _DEFAULTS)})"
 
 
-def require_choice(name: str, value: object, choices: Collection[str], hint: str = "") -> None:
+def require_choice(name: str, value: object, choices: Collection[Any], hint: str = "") -> None:
     """Refuse a value that the setting does not take."""
     if value not in list(choices):
         raise ValueError(
@@ -81,7 +87,7 @@ def set_check(name: str, check: Callable[[Any], None]) -> None:
     _CHECKS[name] = check
 
 
-def _listed(names: Collection[str]) -> str:
+def _listed(names: Collection[Any]) -> str:
     return ", ".join(map(repr, names))
 
 
@@ -99,10 +105,18 @@ def _check_amount(name: str, unit: str, value: Any) -> None:
         raise ValueError(f"{value!r} is not a valid {name}; give a positive number of {unit}")
 
 
+def names_in(value: Any) -> tuple[str, ...]:
+    is_list = isinstance(value, Collection) and not isinstance(value, str)
+    names = value if is_list else str(value).split(",")
+    return tuple(sorted({str(name).strip() for name in names} - {""}))
+
+
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "cache_dir": lambda value: Path(value).expanduser(),
     "cache_bytes": lambda value: int(float(value)),
     "compile_timeout": lambda value: min(float(value), 1e6),  # No longer wait can be asked for.
+    "print_passes": lambda value: bool(int(value)),
+    "skip_passes": names_in,
 }
 
 _CHECKS: dict[str, Callable[[Any], None]] = {
@@ -111,6 +125,7 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "cache_dir": _check_folder,
     "cache_bytes": lambda value: _check_amount("cache_bytes", "bytes", value),
     "check": lambda value: require_choice("check", value, ["first", "off", "on"]),
+    "print_passes": lambda value: require_choice("print_passes", value, [False, True, "0", "1"]),
     "rng": lambda value: require_choice("rng", value, ["eager", "fused"]),
 }
 

@@ -12,6 +12,9 @@ from torch_lazy.memory import hardware
 
 Executable: TypeAlias = Callable[..., Sequence[Any]]
 
+unapplied_patches: dict[str, str] = {}
+"""For `explain()`: each tuning of a compiler that did not fit its version, and the error."""
+
 
 class Backend(abc.ABC):
     """Turns graphs into functions. `compile` is the only required method.

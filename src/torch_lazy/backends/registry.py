@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_lazy.backends.base import Backend
-from torch_lazy.config import config, require_choice, set_check
+from torch_lazy.config import config, names_in, require_choice, set_check
 
 ENTRY_POINT_GROUP = "torch_lazy.backends"
 INTERPRETER = "interpreter"
@@ -108,4 +108,12 @@ def _check_name(name: Any) -> None:
     backend_named(name)
 
 
+def _check_passes(value: Any) -> None:
+    for name in names_in(value):
+        known = pkgutil.resolve_name("torch_lazy.backends.inductor.backend:OPTIMISATIONS")
+        require_choice("skip_passes", name, known)
+
+
 set_check("backend", _check_name)
+set_check("skip_passes", _check_passes)
+_check_passes(config.skip_passes)

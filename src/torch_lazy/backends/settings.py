@@ -1,13 +1,14 @@
-"""The settings of PyTorch's under which a graph was recorded, for the process that compiles it."""
+"""The settings under which a graph was recorded, for the process that compiles it."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from torch_lazy._torch import flags
+from torch_lazy.config import config
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,12 +16,14 @@ class Settings:
     threads: int
     default_dtype: torch.dtype
     flags: flags.Flags
+    skip_passes: tuple[str, ...] = field(default_factory=lambda: config.skip_passes)
 
     def apply(self) -> None:
         """Only in a worker."""
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.default_dtype)
         self.flags.apply()
+        config.skip_passes = self.skip_passes
 
 
 _local = threading.local()

@@ -2,6 +2,9 @@
 
 import collections
 
+import torch
+
+from torch_lazy.backends.base import unapplied_patches
 from torch_lazy.diagnostics import page
 from torch_lazy.diagnostics.difference import describe_new
 from torch_lazy.diagnostics.summary import Finding, Summary, counted, duration
@@ -29,6 +32,7 @@ _FIXES = {
     "mismatch": "Nothing: the results are right. Send the script to the compiler's makers.",
     "not checked": "Make room, in memory or in config.cache_dir's file system.",
 }
+_UNTUNED = "Nothing: the results are right, but the code or its compile may be slower."
 
 
 class Report(Summary):
@@ -70,6 +74,10 @@ def explain() -> Report:
 
     findings = _new_graphs(entries, now.first_graph)
     findings += [_place(*key, tally) for key, tally in places.items()]
+    findings += [
+        Finding("untuned", f"torch {torch.__version__}", f"no {name} patch", (why,), 0.0, _UNTUNED)
+        for name, why in unapplied_patches.items()
+    ]
     findings.sort(key=lambda each: (each.planned, -each.seconds))
     headline = (
         f"torch_lazy: {counted(now.steps, 'step')}, {counted(total('cut'), 'cut')}, "

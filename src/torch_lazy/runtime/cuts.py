@@ -132,7 +132,8 @@ def _run_somehow(
         _interpret(entry, run)
     if entry.trial is not None:  # Its time says nothing about either side.
         return compiled if has_run and entry.trial[0].mismatch is None else None
-    if (entry.speed_check or entry.is_candidate) and (has_run or compiled is None) and not run.done:
+    is_one_whole_run = run.is_settled and (has_run or compiled is None)
+    if is_one_whole_run and (entry.speed_check or entry.is_candidate):
         policy.after_run(entry, time.perf_counter() - start, backend, executor)
     return compiled if has_run else None
 

@@ -25,10 +25,11 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from torch_lazy._torch.inductor.fixes.arithmetic import eager_arithmetic
 from torch_lazy._torch.inductor.fixes.images import eager_images
+from torch_lazy._torch.inductor.fixes.loops import consistent_loops
 from torch_lazy._torch.inductor.fixes.rewrites import only_sound_rewrites
 from torch_lazy._torch.inductor.fixes.tiles import whole_tiles
 from torch_lazy._torch.inductor.fixes.writes import careful_writes
-from torch_lazy._torch.inductor.tuning import loops_for_whole_steps
+from torch_lazy._torch.inductor.tuning import tuned
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,8 @@ class Code:
     """Globals that the module expects to be given."""
     guards: str
     """What it assumes of the symbols, as a Python expression in `L["t0"]`, `L["t1"]` and so on."""
+    unapplied: dict[str, str]
+    """The tuning patches that did not fit this torch, each with its error."""
 
 
 class _Generated(BaseException):
@@ -63,7 +66,7 @@ def generate(
     make_inputs: Callable[[Sequence[Any]], Sequence[torch.Tensor]],
     examples: Sequence[int],
     options: dict[str, Any],
-    adjust: Callable[[dict[Any, Any]], dict[Any, Any]] = dict,
+    adjust: Callable[[dict[Any, Any]], dict[Any, Any]],
 ) -> Code:
     """Inductor's code for a module that takes `make_inputs(symbols)` and then the symbols.
 
@@ -87,9 +90,10 @@ def generate(
             only_sound_rewrites(),
             careful_writes(),
             eager_arithmetic(),
-            loops_for_whole_steps(),
+            consistent_loops(),
             eager_images(),
             whole_tiles(),
+            tuned() as unapplied,
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),
         ):
@@ -98,7 +102,7 @@ def generate(
             compile_fx(module, inputs, config_patches=options, decompositions=table)
     except _Generated as generated:
         guards = shapes.produce_guards_expression(symbols) if symbols else None
-        return Code(*generated.args, guards or "True")  # type: ignore[call-arg]
+        return Code(*generated.args, guards or "True", unapplied)  # type: ignore[call-arg]
     raise RuntimeError("Inductor generated no code")
 
 

@@ -1,12 +1,13 @@
 """The backend contract, on Inductor's code generator."""
 
+import contextlib
 import functools
-import marshal
+import importlib.util
 import os
 import pickle
 import shutil
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,21 +17,34 @@ from torch_lazy._torch.inductor import user_config
 from torch_lazy._torch.modes import no_user_modes
 from torch_lazy._torch.pickling import dumps
 from torch_lazy.backends import settings
-from torch_lazy.backends.base import Backend, BackendUnavailable, Executable
-from torch_lazy.backends.inductor.cpu import matmul
-from torch_lazy.backends.inductor.cpu.executable import SUPPLIED, Built, InductorExecutable
-from torch_lazy.backends.inductor.cpu.linking import take_apart
+from torch_lazy.backends.base import Backend, BackendUnavailable, Executable, unapplied_patches
+from torch_lazy.backends.inductor.cpu.executable import Built, InductorExecutable, build_library
 from torch_lazy.backends.inductor.cuda.executable import Module, TritonExecutable, build_module
 from torch_lazy.backends.inductor.passes.channels_last import with_channels_last
 from torch_lazy.backends.inductor.passes.decompositions import improved
 from torch_lazy.backends.inductor.passes.prepack import with_weights_prepared
 from torch_lazy.backends.inductor.passes.stencils import with_stencils_out_of_place
 from torch_lazy.backends.inductor.passes.workarounds import gets_wrong, reworded
+from torch_lazy.config import config
 from torch_lazy.graph import Device, Graph, Node
 from torch_lazy.graph.passes.narrowing import with_matmuls_narrowed
+from torch_lazy.graph.passes.pipeline import run_passes
 from torch_lazy.graph.passes.sums import with_summed_matmuls_joined
 from torch_lazy.graph.sizes import sizes_at
 from torch_lazy.memory import hardware
+
+if TYPE_CHECKING:
+    from torch_lazy._torch.inductor.codegen import Code
+
+OPTIMISATIONS = {
+    "narrowing": with_matmuls_narrowed,
+    "sums": with_summed_matmuls_joined,
+    "stencils": with_stencils_out_of_place,
+    "prepack": with_weights_prepared,
+    "channels_last": with_channels_last,
+}
+"""The passes that `config.skip_passes` can turn off, in order."""
+_CPU_ONLY = ("prepack", "channels_last")
 
 _OPTIONS = {
     # Round to bfloat16 and float16 wherever eager does. Torch 2.11 may skip an explicit cast.
@@ -59,11 +73,19 @@ class InductorBackend(Backend):
     def compile(self, graph: Graph) -> Executable:
         if worker.local.worker is None:
             return _loaded(_build(graph), graph)
+        if config.print_passes:
+            _rewritten(graph)  # Nobody sees what a worker prints.
         # Never on a thread beside the user's: Inductor patches PyTorch and rewinds its generator.
         # A function, such as a custom pass, may not exist there.
         chosen = {name: x for name, x in user_config.overrides().items() if not callable(x)}
         job = functools.partial(_build_in_worker, graph, settings.of_this_compile(), chosen)
         return _loaded(worker.local.worker.call(dumps(job)), graph)
+
+    def text(self, graph: Graph) -> str:
+        """The graph and then, where there is a compiler, the code that Inductor generates."""
+        with contextlib.suppress(BackendUnavailable), no_user_modes():
+            return f"{graph}\n\n{_generate(_rewritten(graph)).source}"
+        return str(graph)
 
     def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
         return isinstance(executable, _Loaded) and executable.fits(sizes)
@@ -86,6 +108,7 @@ _Loaded = InductorExecutable | TritonExecutable
 
 
 def _loaded(built: Built | Module, graph: Graph) -> Executable:
+    unapplied_patches.update(built.unapplied)
     if isinstance(built, Module):
         return TritonExecutable(built, graph)
     return InductorExecutable(built)
@@ -101,7 +124,12 @@ def _variables() -> list[tuple[str, str]]:
     return [(name, os.environ[name]) for name in sorted(names)] + compiler
 
 
-def _build(graph: Graph) -> Built | Module:
+def _rewritten(graph: Graph) -> Graph:
+    skipped = settings.of_this_compile().skip_passes + _CPU_ONLY * (graph.device.type == "cuda")
+    return run_passes(graph, {**OPTIMISATIONS, "workarounds": reworded}, skipped)
+
+
+def _generate(graph: Graph) -> "Code":
     # This takes seconds, which a program that compiles nothing should not pay.
     from torch_lazy._torch.inductor import codegen
 
@@ -109,8 +137,9 @@ def _build(graph: Graph) -> Built | Module:
         raise BackendUnavailable(
             "Inductor needs a C++ compiler and found none; install g++ or name one in CXX"
         )
-
     gpu = torch.device(*graph.device) if graph.device.type == "cuda" else None
+    if gpu and importlib.util.find_spec("triton") is None:
+        raise BackendUnavailable("Inductor needs Triton for a GPU; pip install triton")
 
     def make_inputs(symbols: Sequence[Any]) -> list[torch.Tensor]:
         return [
@@ -120,18 +149,16 @@ def _build(graph: Graph) -> Built | Module:
             for value, stride in zip(graph.inputs, graph.input_strides, strict=True)
         ]
 
-    graph = with_stencils_out_of_place(with_summed_matmuls_joined(with_matmuls_narrowed(graph)))
-    if gpu is not None:
-        return build_module(_writing_in_place(graph), make_inputs, graph, _OPTIONS)
-    graph = with_channels_last(with_weights_prepared(graph))
     module = _writing_in_place(graph)
-    code = codegen.generate(module, make_inputs, graph.symbols, _OPTIONS, improved)
-    python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
-    bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
-    library = None if cpp is None else codegen.build_library(cpp)
-    gemm = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
-    donations = dict(graph.donations)
-    return Built(bytecode, library, kernels, code.constants, code.guards, donations, gemm)
+    with torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
+        return codegen.generate(
+            module, make_inputs, graph.symbols, _OPTIONS, dict if gpu else improved
+        )
+
+
+def _build(graph: Graph) -> Built | Module:
+    graph = _rewritten(graph)
+    return (build_module if graph.device.type == "cuda" else build_library)(_generate(graph), graph)
 
 
 def _build_in_worker(graph: Graph, users: settings.Settings, chosen: dict[str, Any]) -> bytes:
@@ -145,7 +172,7 @@ def _writing_in_place(graph: Graph) -> torch.fx.GraphModule:
 
     Inductor turns such a final copy into a store by the kernel that computes the value.
     """
-    module = reworded(graph).to_fx()
+    module = graph.to_fx()
     inputs = module.graph.find_nodes(op="placeholder")
     end = module.graph.output_node()
     outputs = list(end.args[0])  # type: ignore[arg-type]

@@ -210,7 +210,7 @@ def _devices(backend: Backend, ordinal: int) -> tuple[Device, tuple[Device, ...]
 def disk_key(entry: Entry, compiler: Compiler, variant: int | None) -> str | None:
     """Of the entry's own executable, or of one of its family's. None if nothing is stored."""
     backend, family = compiler.backend, entry.family
-    if not serializes(backend):
+    if not serializes(backend) or config.print_passes:
         return None
     if family.compile_state.disk_key is None:
         family.compile_state.disk_key = disk.key_for(
@@ -219,7 +219,7 @@ def disk_key(entry: Entry, compiler: Compiler, variant: int | None) -> str | Non
                 "devices": (config.device_type, _devices(backend, entry.ordinal)),
                 "backend": (compiler.name, type(backend).__qualname__, backend.cache_key()),
                 "executor": family.executor_key,
-                "threads and flags": family.compile_state.setting[1:],
+                "threads, flags and passes": family.compile_state.setting[1:],
             }
         )
     if variant is not None:

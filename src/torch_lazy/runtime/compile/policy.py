@@ -3,6 +3,7 @@
 import gc
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -131,12 +132,13 @@ def compiler_for(backend: Backend, executor: Hooks) -> Compiler:
         serializes(backend)
         and "__main__" not in (type(backend).__module__, getattr(factory, "__module__", None))
         and not executor._overrides("compile")
+        and not config.print_passes  # Nobody sees what a worker prints.
     )
     return Compiler(config.backend, backend, executor, factory if is_portable else None)
 
 
-def _setting(backend: Backend) -> tuple[Backend, int, flags.Flags]:
-    return backend, torch.get_num_threads(), flags.current
+def _setting(backend: Backend) -> tuple[Any, ...]:
+    return backend, torch.get_num_threads(), flags.current, config.skip_passes
 
 
 def _switch_to(setting: object, entry: Entry, compiler: Compiler) -> None:

@@ -6,16 +6,20 @@ import math
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torch_lazy._torch.inductor.runtime import DATA_POINTER_FUNCTION
 from torch_lazy.backends.inductor.cpu import externs, matmul
-from torch_lazy.backends.inductor.cpu.linking import load_library
+from torch_lazy.backends.inductor.cpu.linking import load_library, take_apart
+from torch_lazy.graph import Graph
 from torch_lazy.memory import allocator
 
-SUPPLIED = {
+if TYPE_CHECKING:
+    from torch_lazy._torch.inductor.codegen import Code
+
+_SUPPLIED = {
     "extern_kernels": externs.Kernels(),
     "empty_strided_cpu": allocator.empty,
     "arena": allocator.arena,
@@ -38,6 +42,18 @@ class Built:
     donations: dict[int, int]
     """Those of the graph's that it takes."""
     gemm_library: bytes | None
+    unapplied: dict[str, str]
+
+
+def build_library(code: "Code", graph: Graph) -> Built:
+    from torch_lazy._torch.inductor import codegen
+
+    python, cpp, kernels = take_apart(code.source, [*_SUPPLIED, *code.constants])
+    bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
+    library = None if cpp is None else codegen.build_library(cpp)
+    gemm = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
+    rest = code.constants, code.guards, dict(graph.donations), gemm, code.unapplied
+    return Built(bytecode, library, kernels, *rest)
 
 
 class InductorExecutable:
@@ -47,7 +63,7 @@ class InductorExecutable:
         self._donations = sorted(built.donations.items())
         if built.gemm_library is not None:
             matmul.load_own_kernel(built.gemm_library)
-        namespace = {**SUPPLIED, **built.constants, **_kernels(built)}
+        namespace = {**_SUPPLIED, **built.constants, **_kernels(built)}
         exec(marshal.loads(built.bytecode), namespace)
         self._call: Any = namespace["call"]
 

@@ -1,17 +1,18 @@
 """What Inductor generates for a GPU: Triton kernels, replayed as a CUDA graph."""
 
-import importlib.util
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_lazy.backends.base import BackendUnavailable
 from torch_lazy.backends.inductor.cpu.executable import guards_hold, with_donors
 from torch_lazy.backends.inductor.cuda.cuda_graphs import Replayed
 from torch_lazy.graph import Graph
+
+if TYPE_CHECKING:
+    from torch_lazy._torch.inductor.codegen import Code
 
 MAX_REPLAYED_SHAPES = 8
 
@@ -35,6 +36,7 @@ class Module:
     constants: dict[str, torch.Tensor]
     guards: str
     donations: dict[int, int]
+    unapplied: dict[str, str]
 
     @property
     def can_be_captured(self) -> bool:
@@ -47,18 +49,13 @@ class Module:
         return len(_LAUNCH.findall(self.source)) + len(_ATEN_CALL.findall(self.source))
 
 
-def build_module(
-    fx: torch.fx.GraphModule, make_inputs: Callable[..., Any], graph: Graph, options: dict[str, Any]
-) -> Module:
+def build_module(code: "Code", graph: Graph) -> Module:
     from torch_lazy._torch.inductor import codegen
 
-    if importlib.util.find_spec("triton") is None:
-        raise BackendUnavailable("Inductor needs Triton for a GPU; pip install triton")
     with torch.cuda.device(graph.device.ordinal):
-        code = codegen.generate(fx, make_inputs, graph.symbols, options)
         # In a worker, this fills Triton's cache for the process that will run the kernels.
         codegen.load(code.source, code.constants, in_pool=True)
-    return Module(code.source, code.constants, code.guards, dict(graph.donations))
+    return Module(code.source, code.constants, code.guards, dict(graph.donations), code.unapplied)
 
 
 class TritonExecutable:

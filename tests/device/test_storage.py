@@ -3,12 +3,11 @@
 import copy
 import io
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from helpers import LAZY, assert_matches_eager, ramp, run_script
+from helpers import LAZY, ROOT, assert_matches_eager, ramp, run_script
 from torch import nn
 
 from torch_lazy._torch.storages import CAN_RESIZE
@@ -96,7 +95,7 @@ def test_cpu_storages_are_as_they_were():
 
 
 def test_no_method_crashes():
-    done = run_script(Path(__file__).with_name("sweep_methods.py").read_text(), check=False)
+    done = run_script((ROOT / "tests/sweeps/sweep_methods.py").read_text(), check=False)
     last = done.stdout.splitlines()[-1]
     assert done.returncode == 0, (last, done.stderr[-2000:])
     assert int(last) > 1000

@@ -2,14 +2,13 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
 import transformers
-from helpers import use
+from helpers import ROOT, use
 
-DEMO = Path(__file__).parents[1] / "examples" / "finetune.py"
+DEMO = ROOT / "examples" / "finetune.py"
 
 
 @pytest.fixture

@@ -279,17 +279,17 @@ def test_capturing_stops_if_inputs_keep_starting_to_move(gpu):
     ],
 )
 def test_code_that_may_wait_for_the_gpu_is_not_captured(line, can_be_captured):
-    assert Module(line, {}, "True", {}).can_be_captured is can_be_captured
+    assert Module(line, {}, "True", {}, {}).can_be_captured is can_be_captured
 
 
 def test_inductors_module_is_loaded_from_the_disk_and_replayed(gpu, monkeypatch):
     """The module is a stand-in, in the form of Inductor's, so that no Triton is needed."""
     source = "def call(args):\n    args[1].add_(args[0] * scale)\n    return (args[1].sum(),)\n"
 
-    def build_module(fx, make_inputs, graph, options):
-        return Module(f"{source}# kernel.run()", {"scale": torch.tensor(2.0)}, "True", {0: 1})
+    def build(graph):
+        return Module(f"{source}# kernel.run()", {"scale": torch.tensor(2.0)}, "True", {0: 1}, {})
 
-    monkeypatch.setattr("torch_lazy.backends.inductor.backend.build_module", build_module)
+    monkeypatch.setattr("torch_lazy.backends.inductor.backend._build", build)
     use("inductor")
     weight = torch.zeros(3).to("lazy")
     for step in range(1, 7):

@@ -1,18 +1,17 @@
 """transformers and Lightning, through the examples."""
 
 import runpy
-from pathlib import Path
 
 import accelerate
 import pytest
 import tokenizers
 import torch
 import transformers
-from helpers import CPU, LAZY, assert_matches_eager, assert_same, count, fallbacks
+from helpers import CPU, LAZY, ROOT, assert_matches_eager, assert_same, count, fallbacks
 
 from torch_lazy.integrations.lightning import LazyStrategy
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 

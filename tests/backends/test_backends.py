@@ -2,17 +2,26 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from helpers import LAZY, assert_matches_eager, assert_same, count, fallbacks, ramp, run_script, use
+from helpers import (
+    LAZY,
+    ROOT,
+    SUPPORT,
+    assert_matches_eager,
+    assert_same,
+    count,
+    fallbacks,
+    ramp,
+    run_script,
+    use,
+)
 
 import torch_lazy
 from torch_lazy import config, mark_step, metrics
 
 aten = torch.ops.aten
-ROOT = Path(__file__).parents[1]
 
 
 class Plain(torch_lazy.Backend):
@@ -465,7 +474,7 @@ def test_the_numpy_example_installs_as_a_plug_in_and_trains(tmp_path):
     run_script(
         f"""
         import sys
-        sys.path += [{str(tmp_path)!r}, {str(ROOT / "tests")!r}]
+        sys.path += [{str(tmp_path)!r}, {str(SUPPORT)!r}]
         from helpers import assert_matches_eager, count, fallbacks
         from test_backends import descend
 

@@ -3,16 +3,15 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import test_collectives
 import test_distributed_training
 import torch
-from helpers import assert_same
+from helpers import ROOT, assert_same
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "distributed.py"
+EXAMPLE = ROOT / "examples" / "distributed.py"
 ENVIRONMENT = {
     "TORCH_LAZY_BACKEND": "interpreter",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from typing import ClassVar
 
 import torch
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_flatten
 import torch_lazy
 from torch_lazy.memory import hardware
 
+SUPPORT = Path(__file__).parent
+ROOT = next(each for each in SUPPORT.parents if (each / "pyproject.toml").exists())
 CPU = torch.device("cpu")
 LAZY = torch.device("lazy")
 

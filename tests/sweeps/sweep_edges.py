@@ -515,11 +515,11 @@ def scalar_loops(backend):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Numbers, "has_varied", lambda *_: True))
         if backend == "inductor":
-            from torch_lazy._torch.inductor import tuning
+            from torch._inductor.codegen.cpp import TilingSelect
 
-            select = tuning._select_as_usual
+            select = TilingSelect.select_tiling
             untiled = mock.patch.object(
-                tuning, "_select_as_usual", lambda *args: ([], [], *select(*args)[2:])
+                TilingSelect, "select_tiling", lambda *args: ([], [], *select(*args)[2:])
             )
             stack.enter_context(untiled)
         yield

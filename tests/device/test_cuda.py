@@ -8,9 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import run_script
-
-TESTS = Path(__file__).parent
+from helpers import SUPPORT, run_script
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
 simulated = pytest.mark.skipif(
@@ -19,8 +17,15 @@ simulated = pytest.mark.skipif(
 
 
 def run_cases(*options, **environment):
-    command = [sys.executable, "-m", "pytest", "-q", TESTS / "cuda_cases.py", *options]
-    paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        Path(__file__).with_name("cuda_cases.py"),
+        *options,
+    ]
+    paths = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     environment |= {"TORCH_LAZY_DEVICE_TYPE": "cuda", "PYTHONPATH": paths}
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
@@ -58,7 +63,7 @@ def test_asking_for_a_gpu_where_there_is_none():
 
 @simulated
 def test_the_gpu_that_the_script_chose_comes_before_its_rank(monkeypatch):
-    monkeypatch.chdir(TESTS)
+    monkeypatch.chdir(SUPPORT)
     run_script(
         """
         import simulated_gpu, torch, torch_lazy

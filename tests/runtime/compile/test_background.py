@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import LAZY, CheckingBackend, assert_same, count, ramp, run_script, use
+from helpers import LAZY, SUPPORT, CheckingBackend, assert_same, count, ramp, run_script, use
 from portable_backend import Portable
 
 import torch_lazy
@@ -25,8 +25,6 @@ from torch_lazy.runtime import cuts
 from torch_lazy.runtime.compile import policy, queue, threads
 from torch_lazy.runtime.execute import speed_check
 from torch_lazy.runtime.execute.speed_check import SpeedCheck
-
-TESTS = str(Path(__file__).parent)
 
 
 def steps(times, op=torch.cos):
@@ -121,7 +119,7 @@ def test_steps_go_on_while_a_compile_does_and_then_run_its_result(monkeypatch):
 
 
 @pytest.mark.parametrize(("share", "while_compiling"), [(0.5, 2), (1.0, 3)])
-def test_a_crowded_interpreter_leaves_the_compiler_a_core(share, while_compiling, monkeypatch):
+def test_a_contended_interpreter_leaves_the_compiler_a_core(share, while_compiling, monkeypatch):
     clock = SimpleNamespace(perf_counter=itertools.count().__next__)
     clock.thread_time = itertools.count(step=share).__next__
     monkeypatch.setattr(threads, "time", clock)
@@ -166,7 +164,7 @@ def test_the_costliest_graph_goes_first(monkeypatch):
     until(lambda: not queue._queue.waiting)
     steps(2, torch.sin)
     steps(2, torch.cos)
-    queue._queue.waiting[1].standing.cost += 100
+    queue._queue.waiting[1].compile_state.cost += 100
     Gated.gate.set()
     wait_compiles()
     assert [graph.nodes[0].op.name() for graph in CheckingBackend.graphs] == [
@@ -243,7 +241,7 @@ def test_a_compile_on_a_thread_runs_out_of_time_too(monkeypatch):
 
 
 @pytest.mark.parametrize("is_contended", [False, True])
-def test_a_slower_executable_is_dropped_unless_a_compile_crowds_it(is_contended, monkeypatch):
+def test_a_slower_executable_is_dropped_unless_a_compile_contends(is_contended, monkeypatch):
     monkeypatch.setattr(threads, "is_contended", lambda: is_contended)
 
     class Slow(torch_lazy.Backend):
@@ -264,10 +262,10 @@ def test_a_slower_executable_is_dropped_unless_a_compile_crowds_it(is_contended,
 
 def test_an_executable_that_only_met_a_busy_machine_is_kept(monkeypatch):
     monkeypatch.setattr(speed_check, "SLACK_SECONDS", 0)
-    heat = SpeedCheck(interpreted=1.0)
-    while heat.is_open:
-        heat.enter(4.0 if heat.wants_interpreter else 2.0, work=1)
-    assert not heat.is_too_slow
+    check = SpeedCheck(interpreted=1.0)
+    while check.is_open:
+        check.enter(4.0 if check.wants_interpreter else 2.0, work=1)
+    assert not check.is_too_slow
 
 
 def test_deterministic_results_do_not_depend_on_a_compile():
@@ -310,7 +308,7 @@ def test_inductor_never_compiles_beside_the_users_code():
 
 UNGUARDED = f"""
 import os, sys, time
-sys.path.append({TESTS!r})
+sys.path.append({str(SUPPORT)!r})
 import torch, torch_lazy, portable_backend
 from torch_lazy.runtime.compile import policy
 

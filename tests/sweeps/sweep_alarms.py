@@ -9,15 +9,14 @@ import runpy
 import sys
 import tempfile
 import warnings
-from pathlib import Path
 
 import torch
-from helpers import LAZY, count, use
+from helpers import LAZY, ROOT, count, use
 from programs import PROGRAMS
 
 import torch_lazy
 
-WORKLOADS = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/workloads.py"))["WORKLOADS"]
+WORKLOADS = runpy.run_path(str(ROOT / "benchmarks/workloads.py"))["WORKLOADS"]
 DTYPES = ("float32", "bfloat16")
 
 

@@ -1,16 +1,15 @@
 """The benchmark's workloads agree with eager, and its harness reports what happened."""
 
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from helpers import assert_same, fallbacks
+from helpers import ROOT, assert_same, fallbacks
 
 import torch_lazy
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = ROOT / "benchmarks"
 sys.path.append(str(BENCHMARKS))
 
 import speed_chart  # noqa: E402

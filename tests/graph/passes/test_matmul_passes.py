@@ -16,8 +16,8 @@ aten = torch.ops.aten
 
 
 @pytest.fixture
-def products():
-    """Runs graphs through the passes. Call it for the last one's products: rows, inner, columns."""
+def matmuls():
+    """Runs graphs through the passes. Call it for the last one's matmuls: rows, inner, columns."""
 
     class Rewriting(CheckingBackend):
         def compile(self, graph):
@@ -37,25 +37,25 @@ def encode(device, is_causal=False):
     x, weight = ramp(2, 6, 8).to(device), ramp(8, 8).to(device) / 4
     q, k, v = (F.linear(x, weight + i).view(2, 6, 2, 4).transpose(1, 2) for i in (0, 0.1, 0.2))
     mask = None if is_causal else ramp(2, 1, 6, 6).to(device)
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
+    mixed = F.scaled_dot_matmul_attention(q, k, v, mask, is_causal=is_causal)
     x = F.layer_norm(x + F.linear(mixed.transpose(1, 2).flatten(2), weight, weight[0]), [8])
     return F.linear(F.gelu(x) * x.square().mean(-1, keepdim=True), weight)
 
 
-def test_only_the_token_that_is_read_goes_through_the_last_layer(products):
+def test_only_the_token_that_is_read_goes_through_the_last_layer(matmuls):
     assert_matches_eager(lambda device: encode(device)[:, -1] + 1)
-    assert sorted(rows for rows, *_ in products()) == [2, 2, 2, 12, 12]
+    assert sorted(rows for rows, *_ in matmuls()) == [2, 2, 2, 12, 12]
 
 
-def test_causal_attention_keeps_all_its_queries(products):
+def test_causal_attention_keeps_all_its_queries(matmuls):
     assert_matches_eager(lambda device: encode(device, is_causal=True)[:, 2] + 1)
-    assert sorted(rows for rows, *_ in products()) == [2, 2, 12, 12, 12]
+    assert sorted(rows for rows, *_ in matmuls()) == [2, 2, 12, 12, 12]
 
 
 @pytest.mark.parametrize("also", [lambda x: x, lambda x: x[:, 1] + 1, lambda x: x.sum()])
-def test_a_product_that_is_read_elsewhere_too_stays_whole(products, also):
+def test_a_matmul_that_is_read_elsewhere_too_stays_whole(matmuls, also):
     assert_matches_eager(lambda device: [(x := encode(device))[:, 0] + 1, also(x)])
-    assert {rows for rows, *_ in products()} == {12}
+    assert {rows for rows, *_ in matmuls()} == {12}
 
 
 STEPS = [
@@ -76,7 +76,7 @@ STEPS = [
 ]
 
 
-def test_a_slice_of_a_random_chain_is_eagers(products):
+def test_a_slice_of_a_random_chain_is_eagers(matmuls):
     def program(device, seed):
         r = random.Random(seed)
         x = r.choice(STEPS[:3])(ramp(4, 6, 4).to(device), r)
@@ -87,7 +87,7 @@ def test_a_slice_of_a_random_chain_is_eagers(products):
     narrowed = 0
     for seed in range(60):
         assert_matches_eager(functools.partial(program, seed=seed), rtol=1e-4, atol=1e-4)
-        narrowed += products()[0] not in [(24, 4, 4), (24, 4, 6)]
+        narrowed += matmuls()[0] not in [(24, 4, 4), (24, 4, 6)]
     assert narrowed >= 10  # Most chains mix the sliced dimension somewhere.
 
 
@@ -99,21 +99,21 @@ def recurrent_gradient(device, length):
     return torch.autograd.grad(hidden.sum(), weight)
 
 
-def test_a_recurrent_weights_gradient_is_one_product_and_the_inputs_is_none(products):
+def test_a_recurrent_weights_gradient_is_one_matmul_and_the_inputs_is_none(matmuls):
     assert_matches_eager(lambda device: recurrent_gradient(device, 5))
-    backward = sorted(products()[5:])
+    backward = sorted(matmuls()[5:])
     assert backward[:4] == [(2, 12, 12)] * 4 and [inner for _, inner, _ in backward[4:]] == [10]
 
 
 @pytest.mark.parametrize("limit", [("MAX_TERMS", 4), ("MAX_ELEMENTS", 1)])
-def test_a_long_sum_is_joined_in_parts(products, monkeypatch, limit):
+def test_a_long_sum_is_joined_in_parts(matmuls, monkeypatch, limit):
     """Four terms' factors have as many elements as the weight."""
     monkeypatch.setattr(sums, *limit)
     assert_matches_eager(lambda device: recurrent_gradient(device, 9))
-    assert sorted(inner for rows, inner, _ in products() if rows > 2) == [2, 8, 8]
+    assert sorted(inner for rows, inner, _ in matmuls() if rows > 2) == [2, 8, 8]
 
 
-def test_a_partial_sum_that_is_kept_is_not_computed_twice(products):
+def test_a_partial_sum_that_is_kept_is_not_computed_twice(matmuls):
     def program(device):
         totals = [ramp(8, 8).to(device)]
         for a in ramp(9, 8, 2).to(device):
@@ -121,4 +121,4 @@ def test_a_partial_sum_that_is_kept_is_not_computed_twice(products):
         return totals[4], totals[9]
 
     assert_matches_eager(program)
-    assert products() == [(8, 8, 8), (8, 10, 8)]
+    assert matmuls() == [(8, 8, 8), (8, 10, 8)]

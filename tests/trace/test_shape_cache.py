@@ -1,4 +1,4 @@
-"""Shapes inferred by precedent are eager's, strides and errors included."""
+"""Shapes that follow from a cached rule are eager's, strides and errors included."""
 
 import random
 
@@ -49,7 +49,7 @@ def described(results):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_precedent_gives_eagers_layout(name, monkeypatch):
+def test_a_rule_gives_eagers_layout(name, monkeypatch):
     letters, call = CALLS[name]
     asked, note = [], shape_inference._note_results
     monkeypatch.setattr(shape_inference, "_note_results", lambda *args: asked.append(note(*args)))
