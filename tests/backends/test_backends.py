@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -474,7 +475,7 @@ def test_the_numpy_example_installs_as_a_plug_in_and_trains(tmp_path):
     run_script(
         f"""
         import sys
-        sys.path += [{str(tmp_path)!r}, {str(SUPPORT)!r}]
+        sys.path += [{str(tmp_path)!r}, {str(SUPPORT)!r}, {str(Path(__file__).parent)!r}]
         from helpers import assert_matches_eager, count, fallbacks
         from test_backends import descend
 

@@ -1,6 +1,6 @@
 """The pure IR that backends compile: flat, typed, immutable and free of mutation.
 
-Imports only `_torch`.
+Imports only `_torch` and `config`.
 """
 
 from torch_lazy.graph.ir import Graph

@@ -1,4 +1,4 @@
 """Running the tape: the executor, its caches, the interpreter, compiles and compiled runs.
 
-Imports `trace` and the packages that it imports.
+Imports `lowering` and the packages that it imports.
 """

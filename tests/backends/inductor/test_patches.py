@@ -56,7 +56,7 @@ def test_the_backends_text_has_the_generated_code(monkeypatch):
     text = backend.text(graph)
     assert text.startswith(str(graph)) and ".sin()" in text and "def call(" in text
     monkeypatch.setattr(codegen, "has_cpp_compiler", lambda: False)
-    assert backend.text(graph) == str(graph)
+    assert backend.text(graph).startswith(f"{graph}\n\nInductor generated no code: Inductor needs")
 
 
 def test_stock_torch_compile_generates_the_same_code_beside_us():
@@ -71,7 +71,7 @@ def test_stock_torch_compile_generates_the_same_code_beside_us():
 
         def stock_code():
             torch._dynamo.reset()
-            (code,) = get_code(torch.compile(f), torch.ones(8, 8))
+            code = "".join(get_code(torch.compile(f), torch.ones(8, 8)))
             return re.sub(r"(?m)^# AOT ID.*", "", code)
 
         before = stock_code()

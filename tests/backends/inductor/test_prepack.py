@@ -167,11 +167,11 @@ def test_a_form_that_is_mostly_padding_is_not_kept():
     assert forms.by_key and not weight_cache.bytes_kept()
 
 
-def test_only_a_buffers_data_has_forms_and_they_do_not_keep_it_alive():
+def test_only_a_buffers_data_is_packed_and_that_does_not_keep_it_alive():
     ours, theirs = [ramp(3)], ramp(3)
     for _ in range(2):
-        form = weight_cache.run_on(ours, weight_cache.form_of, ours[0], "same", lambda: ours[0])
-        assert weight_cache.run_on(ours, weight_cache.form_of, theirs, "copy", theirs.clone) is None
+        form = weight_cache.run_on(ours, weight_cache.packed, ours[0], "same", lambda: ours[0])
+        assert weight_cache.run_on(ours, weight_cache.packed, theirs, "copy", theirs.clone) is None
     assert form is ours[0]
     watch = weakref.ref(ours.pop())
     del form

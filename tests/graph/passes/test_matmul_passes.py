@@ -37,7 +37,7 @@ def encode(device, is_causal=False):
     x, weight = ramp(2, 6, 8).to(device), ramp(8, 8).to(device) / 4
     q, k, v = (F.linear(x, weight + i).view(2, 6, 2, 4).transpose(1, 2) for i in (0, 0.1, 0.2))
     mask = None if is_causal else ramp(2, 1, 6, 6).to(device)
-    mixed = F.scaled_dot_matmul_attention(q, k, v, mask, is_causal=is_causal)
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
     x = F.layer_norm(x + F.linear(mixed.transpose(1, 2).flatten(2), weight, weight[0]), [8])
     return F.linear(F.gelu(x) * x.square().mean(-1, keepdim=True), weight)
 

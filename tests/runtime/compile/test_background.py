@@ -291,7 +291,7 @@ def test_inductor_never_compiles_beside_the_users_code():
 
         class Logging(torch_lazy.GraphExecutor):
             def compile(self, graph, backend):
-                print("compiling")
+                print("compiling", "def call(" in backend.text(graph))
                 return backend.compile(graph)
 
         torch_lazy.register_executor(Logging())
@@ -303,7 +303,7 @@ def test_inductor_never_compiles_beside_the_users_code():
         """
     )
     twos = "[2.0, 2.0, 2.0]"
-    assert done.stdout.splitlines() == [twos, twos, "compiling", twos, "1", "False"]
+    assert done.stdout.splitlines() == [twos, twos, "compiling True", twos, "1", "False"]
 
 
 UNGUARDED = f"""

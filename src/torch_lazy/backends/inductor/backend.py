@@ -6,7 +6,7 @@ import importlib.util
 import os
 import pickle
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,21 +71,14 @@ class InductorBackend(Backend):
         return is_known and not gets_wrong(node)
 
     def compile(self, graph: Graph) -> Executable:
-        if worker.local.worker is None:
-            return _loaded(_build(graph), graph)
-        if config.print_passes:
-            _rewritten(graph)  # Nobody sees what a worker prints.
-        # Never on a thread beside the user's: Inductor patches PyTorch and rewinds its generator.
-        # A function, such as a custom pass, may not exist there.
-        chosen = {name: x for name, x in user_config.overrides().items() if not callable(x)}
-        job = functools.partial(_build_in_worker, graph, settings.of_this_compile(), chosen)
-        return _loaded(worker.local.worker.call(dumps(job)), graph)
+        return _loaded(_in_a_safe_place(_build, graph), graph)
 
     def text(self, graph: Graph) -> str:
-        """The graph and then, where there is a compiler, the code that Inductor generates."""
-        with contextlib.suppress(BackendUnavailable), no_user_modes():
-            return f"{graph}\n\n{_generate(_rewritten(graph)).source}"
-        return str(graph)
+        """The graph, and then the code that Inductor generates for it."""
+        try:
+            return f"{graph}\n\n{_in_a_safe_place(_source, graph)}"
+        except Exception as error:
+            return f"{graph}\n\nInductor generated no code: {error}"
 
     def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
         return isinstance(executable, _Loaded) and executable.fits(sizes)
@@ -161,10 +154,29 @@ def _build(graph: Graph) -> Built | Module:
     return (build_module if graph.device.type == "cuda" else build_library)(_generate(graph), graph)
 
 
-def _build_in_worker(graph: Graph, users: settings.Settings, chosen: dict[str, Any]) -> bytes:
+def _source(graph: Graph) -> str:
+    with no_user_modes():
+        return _generate(_rewritten(graph)).source
+
+
+def _in_a_safe_place(work: Callable[[Graph], Any], graph: Graph) -> Any:
+    """Never on a thread beside the user's: Inductor patches PyTorch and rewinds its generator."""
+    if worker.local.worker is None:
+        return work(graph)
+    if config.print_passes:
+        _rewritten(graph)  # Nobody sees what a worker prints.
+    # A function, such as a custom pass, may not exist there.
+    chosen = {name: x for name, x in user_config.overrides().items() if not callable(x)}
+    job = functools.partial(_in_worker, work, graph, settings.of_this_compile(), chosen)
+    return worker.local.worker.call(dumps(job))
+
+
+def _in_worker(
+    work: Callable[[Graph], Any], graph: Graph, users: settings.Settings, chosen: dict[str, Any]
+) -> bytes:
     users.apply()
     with no_user_modes(), user_config.overriding(chosen):
-        return pickle.dumps(_build(graph))
+        return pickle.dumps(work(graph))
 
 
 def _writing_in_place(graph: Graph) -> torch.fx.GraphModule:

@@ -19,7 +19,7 @@ from torch_lazy.memory import allocator
 if TYPE_CHECKING:
     from torch_lazy._torch.inductor.codegen import Code
 
-_SUPPLIED = {
+SUPPLIED = {
     "extern_kernels": externs.Kernels(),
     "empty_strided_cpu": allocator.empty,
     "arena": allocator.arena,
@@ -48,7 +48,7 @@ class Built:
 def build_library(code: "Code", graph: Graph) -> Built:
     from torch_lazy._torch.inductor import codegen
 
-    python, cpp, kernels = take_apart(code.source, [*_SUPPLIED, *code.constants])
+    python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
     library = None if cpp is None else codegen.build_library(cpp)
     gemm = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
@@ -63,7 +63,7 @@ class InductorExecutable:
         self._donations = sorted(built.donations.items())
         if built.gemm_library is not None:
             matmul.load_own_kernel(built.gemm_library)
-        namespace = {**_SUPPLIED, **built.constants, **_kernels(built)}
+        namespace = {**SUPPLIED, **built.constants, **_kernels(built)}
         exec(marshal.loads(built.bytecode), namespace)
         self._call: Any = namespace["call"]
 
