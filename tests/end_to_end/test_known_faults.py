@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import threading
 
 import pytest
@@ -265,10 +266,19 @@ def a_loader_thread_uploads_during_cuts(device):
     return x, torch.cat(loaded)
 
 
+def is_slow(name, backend_name):
+    """Inductor takes seconds for each graph. Only writes, checks and casts ask much of it."""
+    return backend_name == "inductor" and not re.search("writ|view|updated|raises|autocast", name)
+
+
 @pytest.mark.parametrize(
-    "backend_name", ["interpreter", "checking", "torchscript", "xla", "inductor"]
+    ("name", "backend_name"),
+    [
+        pytest.param(name, each, marks=[pytest.mark.slow] * is_slow(name, each))
+        for name in PROGRAMS
+        for each in ("interpreter", "checking", "torchscript", "xla", "inductor")
+    ],
 )
-@pytest.mark.parametrize("name", PROGRAMS)
 def test_program_matches_eager(name, backend_name):
     use(backend_name)
     # Compilers round 16-bit products at other places than eager does.

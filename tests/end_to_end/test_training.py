@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 from helpers import CPU, LAZY, count, fallbacks, use
-from models import MODELS, training_losses
+from models import MODELS, llama, training_losses
 
 import torch_lazy
 
@@ -22,17 +22,17 @@ def waiting_for_compiles(losses):
 @pytest.mark.parametrize(
     ("backend_name", "name"),
     [
-        pytest.param(*pair, marks=[pytest.mark.slow] * (pair == ("inductor", "bert")))
-        for pair in itertools.product(
-            ["interpreter", "checking", "torchscript", "inductor"], MODELS
-        )
+        *itertools.product(["interpreter", "checking", "torchscript"], MODELS),
+        *(("inductor", name) for name in ("conv_net", "shallow_llama")),
+        *(pytest.param("inductor", name, marks=pytest.mark.slow) for name in ("bert", "llama")),
     ],
 )
 def test_model_matches_eager(name, backend_name):
-    expected = list(training_losses(MODELS[name], CPU, STEPS))
+    build = (MODELS | {"shallow_llama": lambda: llama(layers=1)})[name]
+    expected = list(training_losses(build, CPU, STEPS))
     use(backend_name, compile="background")
     losses, graphs, compiles, interpreted = [], [], [], []
-    for loss in waiting_for_compiles(training_losses(MODELS[name], LAZY, STEPS)):
+    for loss in waiting_for_compiles(training_losses(build, LAZY, STEPS)):
         losses.append(loss)
         graphs.append(count("UncachedCompile"))
         compiles.append(count("BackendCompile"))
