@@ -1,0 +1,65 @@
+"""Workloads on pretrained models, which are downloaded from Hugging Face."""
+
+import functools
+
+import torch
+import transformers
+from torch import nn
+from workloads import Output, Workload, scaled
+
+
+def _language_model():
+    return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+
+def distilgpt2(scale):
+    """Fine-tuning."""
+    model = _language_model()
+
+    def next_batch():
+        tokens = torch.randint(model.config.vocab_size, (scaled(2, scale), 64))
+        return tokens, tokens
+
+    optimizer = functools.partial(torch.optim.AdamW, lr=1e-4)
+    return Workload(Output(model, ("input_ids", "labels"), "loss"), next_batch, optimizer)
+
+
+def resnet50(scale):
+    """Classifying one image."""
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    size = max(1, round(scale)), 3, 224, 224
+    return Workload(Output(model, ("pixel_values",), "logits"), lambda: (torch.randn(size),))
+
+
+class Embedder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = transformers.AutoModel.from_pretrained(
+            "sentence-transformers/all-MiniLM-L6-v2"
+        )
+
+    def forward(self, tokens):
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            return self.model(tokens).last_hidden_state.mean(1)
+
+
+def minilm(scale):
+    """Embedding a few sentences, under autocast."""
+    return Workload(Embedder(), lambda: (torch.randint(1000, 20000, (scaled(4, scale), 32)),))
+
+
+class Generator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = _language_model()
+
+    def forward(self, prompt):
+        return self.model.generate(prompt, max_new_tokens=30, min_new_tokens=30, pad_token_id=0)
+
+
+def generate(scale):
+    """Each token has sizes of its own."""
+    return Workload(Generator(), lambda: (torch.randint(1, 20000, (max(1, round(scale)), 7)),))
+
+
+PRETRAINED = {each.__name__: each for each in (distilgpt2, resnet50, minilm, generate)}
