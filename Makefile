@@ -9,14 +9,17 @@ SWEEP := PYTHONPATH=tests/support $(BIN)/python tests/sweeps
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
-.PHONY: demo test lint conformance sweep sweep-edges sweep-samples sweep-programs sweep-alarms \
+.PHONY: demo test pytest lint conformance sweep sweep-edges sweep-samples sweep-programs sweep-alarms \
 	bench test-slow test-distributed test-install test-simulated-gpu clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
 	$(BIN)/python examples/finetune.py $(ARGS)
 
-test: lint
+test: .venv/has-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/has-dev
 	$(BIN)/python -m compileall -q src
 	$(PYTEST) $(ARGS)
 

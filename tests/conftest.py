@@ -13,6 +13,7 @@ os.environ["PYTHONWARNINGS"] = ",".join(
 
 import contextlib
 import gc
+import signal
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from torch_lazy.runtime import cuts
 from torch_lazy.runtime.compile import policy, queue
 from torch_lazy.runtime.execute import speed_check
 
+gc.set_threshold(100_000)  # Imports and compiles would spend a quarter of their time collecting.
 torch_lazy.register_backend("checking", CheckingBackend)
 
 
@@ -35,7 +37,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Or every full collection would walk all that the tests import.
+    gc.freeze()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logfinish():
+    """Or each collection, and each search for poisoned state, would walk all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -53,6 +62,14 @@ def meta_kernels_are_asked_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(check, "fake_results", remembered)
         yield
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A shell starts a background job with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(autouse=True)

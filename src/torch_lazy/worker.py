@@ -6,6 +6,7 @@ run the user's script again or fork its threads.
 
 import contextlib
 import fcntl
+import gc
 import os
 import pickle
 import select
@@ -136,5 +137,6 @@ def _portable(error: Exception) -> Exception:
 
 if __name__ == "__main__":
     os.nice(NICENESS)
+    gc.set_threshold(100_000)  # Or collections would take a quarter of the imports' time.
     _die_with_parent(int(sys.argv[2]))
     _serve(Connection(int(sys.argv[1])))

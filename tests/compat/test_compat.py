@@ -1,18 +1,12 @@
 """`torch._lazy` on torch_lazy. Importing the layer is for good, so it gets a process of its own."""
 
-import subprocess
-import sys
 from pathlib import Path
 
-from helpers import run_script
+from helpers import run_python, run_script
 
 
 def test_the_api_with_torch_lazy_imported_first():
-    cases = Path(__file__).with_name("compat_cases.py")
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", cases], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout
+    run_python("-m", "pytest", "-q", Path(__file__).with_name("compat_cases.py"))
 
 
 def test_the_environment_variables_with_the_layer_imported_first(tmp_path):

@@ -1,14 +1,12 @@
 """`device_type="cuda"`. The hardware is fixed for a process, so each test starts its own."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import SUPPORT, run_script
+from helpers import SUPPORT, run_python, run_script
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
 simulated = pytest.mark.skipif(
@@ -17,18 +15,10 @@ simulated = pytest.mark.skipif(
 
 
 def run_cases(*options, **environment):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        Path(__file__).with_name("cuda_cases.py"),
-        *options,
-    ]
     paths = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     environment |= {"TORCH_LAZY_DEVICE_TYPE": "cuda", "PYTHONPATH": paths}
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    cases = Path(__file__).with_name("cuda_cases.py")
+    run_python("-m", "pytest", "-q", cases, *options, **environment)
 
 
 @needs_gpu

@@ -7,7 +7,7 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import safetensors.torch
 import torch
-from helpers import LAZY, ROOT, assert_matches_eager, ramp, run_script
+from helpers import INDUCTOR, LAZY, ROOT, assert_matches_eager, ramp, run_python
 from torch import nn
 
 from torch_lazy._torch.storages import CAN_RESIZE
@@ -95,7 +95,7 @@ def test_cpu_storages_are_as_they_were():
 
 
 def test_no_method_crashes():
-    done = run_script((ROOT / "tests/sweeps/sweep_methods.py").read_text(), check=False)
+    done = run_python(ROOT / "tests/sweeps/sweep_methods.py", check=False, preloaded=INDUCTOR)
     last = done.stdout.splitlines()[-1]
     assert done.returncode == 0, (last, done.stderr[-2000:])
     assert int(last) > 1000

@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LAZY, CheckingBackend, assert_same, ramp, use
+from helpers import LAZY, CheckingBackend, assert_same, ramp, run_python, use
 from models import MODELS, training_losses
 from planted_fault import CosineForSine
 
@@ -162,18 +162,8 @@ def test_the_run_command_keeps_the_exit_status_and_reports(tmp_path, ending, sta
         f"print(__name__, sys.argv[1:])\n{ending}\n"
     )
     page = tmp_path / "report.html"
-    command = [
-        sys.executable,
-        "-m",
-        "torch_lazy",
-        "run",
-        "--html",
-        page,
-        tmp_path / "train.py",
-        "--html",
-        "x",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
+    arguments = "run", "--html", page, tmp_path / "train.py", "--html", "x"
+    done = run_python("-m", "torch_lazy", *arguments, check=False)
     assert done.returncode == status
     assert done.stdout.startswith("__main__ ['--html', 'x']\n")
     for text in (done.stdout, page.read_text()):
@@ -273,7 +263,7 @@ def test_checking_finds_a_planted_fault_and_writes_a_script(checking):
     assert_same(results, step(ramp(3, 4)))
 
     script = str(caught.value).rpartition("python ")[2]
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    done = run_python(script, check=False)
     assert "Tensor-likes are not close" in done.stderr
     with open(script) as file:
         assert re.findall(r"= torch.ops.aten.(\w+)\.", file.read()) == ["sin"]

@@ -1,7 +1,7 @@
 """Importing torch_lazy changes nothing for code that does not use the device."""
 
 import pytest
-from helpers import run_script
+from helpers import INDUCTOR, run_python, run_script
 
 
 def test_import_is_light_and_loaders_and_forks_work():
@@ -72,14 +72,14 @@ assert torch_lazy.metrics.counter_value("BridgeEntry") == 1
 
 
 @pytest.mark.parametrize(
-    "first",
+    ("preloaded", "first"),
     [
-        "",
-        "torch.compile(lambda x: x.sin(), backend='eager')(torch.ones(1))",
+        ("torch", ""),
+        (INDUCTOR, "torch.compile(lambda x: x.sin(), backend='eager')(torch.ones(1))"),
     ],
 )
-def test_compile_and_torchscript_still_know_the_autocast_functions(first, tmp_path):
+def test_compile_and_torchscript_still_know_the_autocast_functions(preloaded, first, tmp_path):
     # TorchScript reads its functions' source from a file.
     script = tmp_path / "script.py"
     script.write_text(COMPILED.format(first=first))
-    run_script(f"import runpy; runpy.run_path({str(script)!r})")
+    run_python(script, preloaded=preloaded)

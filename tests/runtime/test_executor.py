@@ -1,8 +1,5 @@
 """Each method of `GraphExecutor` that a vendor can override, and shape functions."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from helpers import (
@@ -13,6 +10,7 @@ from helpers import (
     count,
     fallbacks,
     ramp,
+    run_python,
     use,
 )
 
@@ -213,8 +211,7 @@ def test_unsuitable_ops_take_no_shape_function(op, message):
 
 def test_the_op_listing():
     ops = ["add_.Tensor", "nonzero", "view", "linear", "uniform_", "addr", "linalg_ldl_solve"]
-    command = [sys.executable, "-m", "torch_lazy", "ops", *ops]
-    lines = subprocess.check_output(command, text=True).splitlines()
+    lines = run_python("-m", "torch_lazy", "ops", *ops).stdout.splitlines()
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in lines}
     assert rows["op"] == "recorded shapes inductor interpreter torchscript xla"
     assert rows["add_.Tensor"] == "yes meta kernel compiled interpreted compiled compiled"

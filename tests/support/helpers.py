@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import ClassVar
 
+import fork_server
 import torch
 from torch.utils._pytree import tree_flatten
 
@@ -17,6 +18,8 @@ SUPPORT = Path(__file__).parent
 ROOT = next(each for each in SUPPORT.parents if (each / "pyproject.toml").exists())
 CPU = torch.device("cpu")
 LAZY = torch.device("lazy")
+INDUCTOR = "torch._inductor.compile_fx"
+"""For a script to preload, if it would import Dynamo anyway and does not care when."""
 
 
 class CheckingBackend(torch_lazy.Backend):
@@ -87,11 +90,16 @@ def assert_matches_eager(program, **tolerances):
     assert_same(program(LAZY), expected, **tolerances)
 
 
-def run_script(source, *, check=True, timeout=300, **environment):
-    """Run Python source in a new process."""
-    command = [sys.executable, "-c", textwrap.dedent(source)]
-    done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout
-    )
-    assert done.returncode == 0 or not check, done.stderr
+def run_python(*arguments, check=True, preloaded="torch", **environment):
+    """Run Python in a new process, which starts with that module imported, or with none."""
+    if preloaded:
+        done = fork_server.run(arguments, os.environ | environment, preloaded)
+    else:
+        options = {"capture_output": True, "text": True, "timeout": fork_server.TIMEOUT_SECONDS}
+        done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, **options)
+    assert done.returncode == 0 or not check, done.stdout[-8000:] + done.stderr[-8000:]
     return done
+
+
+def run_script(source, **options):
+    return run_python("-c", textwrap.dedent(source), **options)

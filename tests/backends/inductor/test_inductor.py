@@ -189,7 +189,8 @@ def test_our_own_vector_functions_are_within_three_units_in_the_last_place(has_o
     assert count("UncachedCompile") == 1
 
 
-@pytest.mark.parametrize("unsafe_math", ["0", pytest.param("1", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("unsafe_math", ["0", "1"])
 def test_vector_functions_are_right_with_avx2(unsafe_math):
     """In a process of its own: a library with unsafe math turns off subnormals as it loads."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
@@ -205,6 +206,7 @@ def test_vector_functions_are_right_with_avx2(unsafe_math):
         torch.testing.assert_close(ours, on_cpu, rtol=1e-6, atol=0, equal_nan=True)
         assert torch_lazy.metrics.counter_value("ExecuteCompiled") == 1
         """,
+        preloaded=None,
         ATEN_CPU_CAPABILITY="avx2",
         TORCHINDUCTOR_CPP_ENABLE_UNSAFE_MATH_OPT_FLAG=unsafe_math,
     )

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from helpers import LAZY, CheckingBackend, assert_matches_eager, count, ramp, run_script, use
+from helpers import (
+    INDUCTOR,
+    LAZY,
+    CheckingBackend,
+    assert_matches_eager,
+    count,
+    ramp,
+    run_script,
+    use,
+)
 
 import torch_lazy
 from torch_lazy.backends.base import unapplied_patches
@@ -65,6 +74,9 @@ def test_stock_torch_compile_generates_the_same_code_beside_us():
         import re, torch
         from torch._inductor.utils import get_code
 
+        torch._inductor.config.fx_graph_cache = False
+        torch._functorch.config.enable_autograd_cache = False
+
         def f(x):
             pooled = torch.nn.functional.max_pool1d(x, 2)
             return (x // 0.1).expm1().argmax() + (x @ x).softmax(1) @ x + pooled.var(1)
@@ -89,6 +101,5 @@ def test_stock_torch_compile_generates_the_same_code_beside_us():
         assert ".expm1()" in texts[0] and ".expm1()" not in before
         assert stock_code() == before
         """,
-        TORCHINDUCTOR_FX_GRAPH_CACHE="0",
-        TORCHINDUCTOR_AUTOGRAD_CACHE="0",
+        preloaded=INDUCTOR,
     )

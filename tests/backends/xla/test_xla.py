@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import (
     CPU,
+    INDUCTOR,
     LAZY,
     assert_matches_eager,
     assert_same,
@@ -255,7 +256,7 @@ def test_two_host_devices():
         assert (torch.arange(3.0, device="lazy:1") * 1.5).tolist() == [0, 1.5, 3]
         assert ran_on[-1] == 1 and counter_value("DiskCacheHit") == 1
     """
-    run_script(script)
+    run_script(script, preloaded=INDUCTOR)
 
 
 def test_every_rule_names_an_op():

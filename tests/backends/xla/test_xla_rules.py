@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_matches_eager, fallbacks, ramp, run_script, use
+from helpers import INDUCTOR, assert_matches_eager, fallbacks, ramp, run_script, use
 from torch.nn import functional as F
 
 EDGES = torch.tensor([0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 30, -30, math.inf, -math.inf, math.nan])
@@ -178,4 +178,4 @@ def test_a_slice_of_opinfo():
         from torch_lazy.testing.__main__ import main
         raise SystemExit(main("--backend xla --suites ops --slice 16 --cases 4 --seed 1".split()))
     """
-    run_script(script)
+    run_script(script, preloaded=INDUCTOR)

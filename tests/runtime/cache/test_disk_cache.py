@@ -3,13 +3,12 @@
 import errno
 import os
 import pickle
-import subprocess
 import sys
 import types
 
 import pytest
 import torch
-from helpers import LAZY, assert_same, count, ramp, run_script, use
+from helpers import LAZY, assert_same, count, ramp, run_python, run_script, use
 
 import torch_lazy
 from torch_lazy import config
@@ -101,8 +100,7 @@ def test_what_has_gone_unused_longest_is_evicted(monkeypatch):
 
 def test_the_commands_show_it_and_clear_only_its_entries():
     def command(action):
-        line = [sys.executable, "-m", "torch_lazy", "cache", action]
-        return subprocess.run(line, capture_output=True, text=True, check=True).stdout
+        return run_python("-m", "torch_lazy", "cache", action).stdout
 
     compiles_and_hits()
     (config.cache_dir / "notes.txt").touch()

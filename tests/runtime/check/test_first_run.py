@@ -7,7 +7,18 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, LAZY, CheckingBackend, assert_same, count, fallbacks, ramp, run_script, use
+from helpers import (
+    CPU,
+    INDUCTOR,
+    LAZY,
+    CheckingBackend,
+    assert_same,
+    count,
+    fallbacks,
+    ramp,
+    run_script,
+    use,
+)
 from models import MODELS, training_losses
 from planted_fault import CosineForSine
 
@@ -351,7 +362,7 @@ def test_the_check_needs_no_second_copy_of_the_weights():
         torch_lazy.mark_step()
         print(torch_lazy.metrics.counter_value("ExecuteChecked"), weights[-1].cpu()[-1].item())
     """
-    done = run_script(source)
+    done = run_script(source, preloaded=INDUCTOR)
     assert (done.stdout, done.stderr) == ("2 2.0\n", "")
 
 

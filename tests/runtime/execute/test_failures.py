@@ -9,20 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LAZY, assert_matches_eager, assert_same, count, ramp, run_script, use
+from helpers import INDUCTOR, LAZY, assert_matches_eager, assert_same, count, ramp, run_script, use
 
 import torch_lazy
 from torch_lazy import mark_step, wait_device_ops
 from torch_lazy.runtime.execute import interpreter
-
-
-@pytest.fixture(autouse=True)
-def ctrl_c_works():
-    """A shell starts a background job with SIGINT ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
 
 FAILING = {
     "index": lambda x, i: x[i],
@@ -38,23 +29,26 @@ FAILING = {
 }
 
 
-@pytest.mark.parametrize("name", FAILING)
-def test_bad_data_raises_eagers_type_with_the_op_and_the_line(name, every_backend):
-    op, good, bad = FAILING[name], torch.tensor([0, 1]), torch.tensor([0, 7])
-    with pytest.raises((RuntimeError, IndexError)) as eager:
-        op(ramp(3, 3), bad)
-    x = ramp(3, 3).to(LAZY)
+def test_bad_data_raises_eagers_type_with_the_op_and_the_line(every_backend):
+    """The ops share a graph, and get bad data in turn."""
+    good, bad, x = torch.tensor([0, 1]), torch.tensor([0, 7]), ramp(3, 3).to(LAZY)
 
-    result = op(x, bad.to(LAZY))
-    mark_step()
-    with pytest.raises(eager.type) as lazy:
-        result.cpu()
-    assert f"aten::{name}" in str(lazy.value)
-    assert f"test_failures.py:{op.__code__.co_firstlineno}" in str(lazy.value)
+    def step(culprit):
+        indices = {name: (bad if name == culprit else good).to(LAZY) for name in FAILING}
+        results = {name: op(x, indices[name]) for name, op in FAILING.items()}
+        mark_step()
+        return results
 
-    result = op(x, good.to(LAZY))
-    assert_same(result, op(ramp(3, 3), good))
-    assert count("ExecuteCompiled") == (0 if every_backend == "interpreter" else 2)
+    for name, op in FAILING.items():
+        with pytest.raises((RuntimeError, IndexError)) as eager:
+            op(ramp(3, 3), bad)
+        results = step(name)
+        with pytest.raises(eager.type) as lazy:
+            results[name].cpu()
+        assert f"aten::{name}" in str(lazy.value)
+        assert f"test_failures.py:{op.__code__.co_firstlineno}" in str(lazy.value)
+        assert_same(step(None), {name: op(ramp(3, 3), good) for name, op in FAILING.items()})
+    assert count("ExecuteCompiled") == (0 if every_backend == "interpreter" else 2 * len(FAILING))
 
 
 def test_an_op_that_fails_is_run_though_its_result_is_dead(backend):
@@ -164,6 +158,7 @@ def test_a_threaded_kernel_neither_aborts_nor_reads_out_of_bounds():
         except IndexError:
             print("raised", torch_lazy.metrics.counter_value("ExecuteCompiled"))
         """,
+        preloaded=INDUCTOR,
         TORCH_LAZY_COMPILE="blocking",
     )
     assert done.stdout == "raised 1\n"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import LAZY, assert_same, count, ramp, run_script, use
+from helpers import INDUCTOR, LAZY, assert_same, count, ramp, run_script, use
 
 import torch_lazy
 from torch_lazy import mark_step
@@ -99,4 +99,5 @@ def test_a_program_can_catch_the_error_and_try_a_smaller_batch(backend):
             torch.testing.assert_close(got.cpu(), wanted)
     """
     settings = {"TORCH_LAZY_BACKEND": backend, "TORCH_LAZY_COMPILE": "blocking"}
-    assert run_script(source, TORCH_LAZY_CHECK="off", **settings).stdout == "True\nTrue\n2\n"
+    done = run_script(source, preloaded=INDUCTOR, TORCH_LAZY_CHECK="off", **settings)
+    assert done.stdout == "True\nTrue\n2\n"

@@ -99,11 +99,22 @@ def generate(
         ):
             options = options | {"fx_graph_cache": False}
             table = adjust(select_decomp_table())
-            compile_fx(module, inputs, config_patches=options, decompositions=table)
+            _on_a_roomy_stack(module, inputs, config_patches=options, decompositions=table)
     except _Generated as generated:
         guards = shapes.produce_guards_expression(symbols) if symbols else None
         return Code(*generated.args, guards or "True", unapplied)  # type: ignore[call-arg]
     raise RuntimeError("Inductor generated no code")
+
+
+def _on_a_roomy_stack(*args: Any, **kwargs: Any) -> None:
+    """CPython maps and unmaps a 16 KiB chunk whenever its stack crosses the end of the last one.
+
+    A frame just over 512 KiB gets a chunk of 1 MiB, which leaves room for all that it calls.
+    """
+    compile_fx(*args, **kwargs)
+
+
+_on_a_roomy_stack.__code__ = _on_a_roomy_stack.__code__.replace(co_stacksize=1 << 16)
 
 
 def _symbol(shapes: ShapeEnv, name: str, value: int) -> Any:

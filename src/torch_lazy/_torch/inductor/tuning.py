@@ -152,6 +152,14 @@ def _quick_strides(stride: Any, index: Any, variable: Any, lanes: int | None = N
     return factor if rest in (variable, 1) else stride(moving, variable, lanes)
 
 
+@_patches("codegen.common", "DtypePropagationOpsHandler")
+def _one_dtype_table(handler: Any) -> Any:
+    """It is a singleton, but asking for it builds its table again, for each op of each loop."""
+    known = handler._instance
+    rules = torch._inductor.utils.op_dtype_propagation_rules
+    return known if known and rules.keys() <= vars(known).keys() else handler()
+
+
 @_patches("codegen.cpp:CppScheduling", "ready_to_flush")
 def _short_functions(is_full: Any, scheduling: Any) -> bool:
     """Inductor puts consecutive loops in one function, whose buffers must all exist at once.
