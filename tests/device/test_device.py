@@ -174,6 +174,15 @@ def test_draws_equal_eagers_wherever_the_cuts_fall(backend):
     assert fallbacks() == []
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_dropouts_gradient_is_rounded_as_eagers_is(backend, dtype):
+    def program(device):
+        x = ramp(64, dtype=dtype).to(device).requires_grad_()
+        return [torch.autograd.grad(F.dropout(x, p), x, x) for p in (0.1, 0.3, 0.5, 1.0)]
+
+    assert_matches_eager(program, rtol=0, atol=0)
+
+
 BAD_CALLS = {
     "broadcast": lambda x: x + x[:, :2],
     "inner sizes": lambda x: x @ x,

@@ -83,3 +83,12 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
             return x * mask * (1 / (1 - p)), mask
         mask = _drawn(aten.bernoulli_.float, torch.empty_like(x, dtype=torch.bool), 1 - p)
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask
+
+
+@kernel_in(KERNELS, aten.native_dropout_backward.default)
+def _dropout_backward(grad: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+    """On the CPU, eager's `dropout` rounds its factor to the dtype, both ways."""
+    with bare_kernels(), no_overrides():
+        if hardware.on_gpu or not scale or not grad.is_floating_point():
+            return grad * mask * scale
+        return grad * (mask.to(grad.dtype) / (1 / scale))
