@@ -22,21 +22,20 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import sympy
 import torch
-from optimisations import CODEGEN, COMPILING, RECORDING, SWITCHES
+from optimisations import CODEGEN, COMPILING, RECORDING, RUNNING, SWITCHES
 from pretrained import PRETRAINED
 from speed_worker import Memory
 from systems import ours
-from workloads import MEMORY_ONLY, WORKLOADS
+from workloads import MEMORY_ONLY, WORKLOADS, llama
 
 import torch_lazy
 from torch_lazy.backends.inductor import backend
 from torch_lazy.runtime import cuts
 from torch_lazy.trace import recorder
+from torch_lazy.trace.storage import pool
 
-ALL = WORKLOADS | PRETRAINED
-FIRST_RUNS = ("generate",)
-"""These are interpreted, and each step starts with empty caches."""
-FOR_COMPILE_TIME = ("quick_strides",)
+ALL = WORKLOADS | PRETRAINED | {"new_shapes": llama}
+FOR_COMPILE_TIME = ("quick_strides", "one_dtype_table")
 
 THRESHOLD = 1.03
 MIN_PAIRS, MAX_PAIRS = 8, 60
@@ -53,7 +52,8 @@ class Variants(torch_lazy.GraphExecutor):
         torch_lazy.register_executor(self)
         torch.manual_seed(0)
         workload = ALL[workload_name](1)
-        self.is_first_run = workload_name in FIRST_RUNS
+        self.is_first_run = workload_name == "new_shapes"
+        """Then each step is interpreted, and meets its shapes for the first time."""
         system = ours("cpu", "interpreter" if self.is_first_run else "inductor")
         self._step, self._next_batch = system.step_function(workload), workload.next_batch
         self._executables = set()
@@ -76,8 +76,9 @@ class Variants(torch_lazy.GraphExecutor):
         batch = self._next_batch()
         if self.is_first_run:
             cuts.cache.clear()
-            recorder.forget_signatures()
-            gc.collect()
+            gc.collect(1)
+            recorder.release_signatures()
+            pool.forget()
         start = time.perf_counter()
         self._step(*batch)
         return time.perf_counter() - start
@@ -121,7 +122,8 @@ def compile_all(workload_name, names):
     with mock.patch.object(backend, "_generate", generate_once):
         variants.that_apply([name for name in names if name not in FOR_COMPILE_TIME])
     timed = [name for name in names if name in FOR_COMPILE_TIME and defaults]
-    return {name: {"compile time": [seconds(name) / seconds(None)]} for name in timed}
+    ratios = {name: [seconds(name) / seconds(None) for _ in range(3)] for name in timed}
+    return {name: {"compile time": median_with_bounds(each)} for name, each in ratios.items()}
 
 
 def median_with_bounds(values):
@@ -136,12 +138,12 @@ def time_gain(variants, name):
 
     def turn(name):
         with variants.without(name):
-            warming = variants.seconds() if not variants.is_first_run else math.inf
+            warming = variants.seconds()
             steps = max(1, 2 * round(TURN_SECONDS / warming / 2))
             return statistics.mean(variants.seconds() for _ in range(steps))
 
     with variants.without(name):
-        for _ in range(TRIAL_STEPS * (name in ("gemm", "onednn_matmul"))):
+        for _ in range(TRIAL_STEPS * (SWITCHES[name].stage == RUNNING)):
             variants.seconds()
     ratios, end = [], time.monotonic() + PAIRS_SECONDS
     while True:
@@ -171,7 +173,7 @@ def measure_all(workload_name, names):
     names = variants.that_apply([name for name in names if name not in FOR_COMPILE_TIME])
     gains = {name: {} for name in names}
     if workload_name not in MEMORY_ONLY:
-        for _ in range(1 if variants.is_first_run else TRIAL_STEPS):
+        for _ in range(TRIAL_STEPS):
             variants.seconds()
         for name in names:
             gains[name]["time"] = time_gain(variants, name)
@@ -209,9 +211,8 @@ def report(results):
             for kind, gain in figures.get(name, {}).items()
         ]
         print(f"\n{name}")
-        for (median, *bounds), kind, workload in sorted(gains, reverse=True):
-            interval = " ({:.2f} to {:.2f})".format(*bounds) if bounds else ""
-            print(f"  {median:.3f}{interval}  {kind}, {workload}")
+        for (median, low, high), kind, workload in sorted(gains, reverse=True):
+            print(f"  {median:.3f} ({low:.2f} to {high:.2f})  {kind}, {workload}")
 
 
 def main():

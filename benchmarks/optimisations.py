@@ -12,12 +12,10 @@ from torch_lazy._torch.inductor import tuning
 from torch_lazy._torch.inductor.fixes import rewrites
 from torch_lazy.backends.inductor import backend
 from torch_lazy.backends.inductor.cpu import linking, matmul
-from torch_lazy.backends.inductor.passes import decompositions
 from torch_lazy.device import views
 from torch_lazy.memory import allocator
 from torch_lazy.trace.foreach import Batcher
 from torch_lazy.trace.ops import shape_inference
-from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage import pool
 
 PASS, CODEGEN, LINKING, RUNNING, RECORDING = "pass", "codegen", "linking", "running", "recording"
@@ -57,21 +55,15 @@ def nothing(*_):
 SWITCHES = {
     **{name: without_pass(name) for name in backend.OPTIMISATIONS},
     **{name: without_patch(name) for name in tuning.PATCHES},
-    "label_columns": replacing(
-        CODEGEN, decompositions, _nll_loss_backward=decompositions._only_at_labels
-    ),
     "index_propagation": replacing(CODEGEN, rewrites, _is_exact=nothing),
     "vector_math": replacing(LINKING, linking, _FUNCTION_CALL=re.compile("(?!)()()")),
     "arena": replacing(LINKING, linking, plan_memory=nothing),
     "gemm": replacing(RUNNING, matmul, _own_kernel=False, _chosen={}),
-    "onednn_matmul": replacing(RUNNING, matmul, has_onednn=nothing, _chosen={}),
     "allocator": replacing(RUNNING, allocator, MIN_BYTES=math.inf),
-    "huge_pages": replacing(RUNNING, allocator, OWN_MAPPING_BYTES=math.inf, _buffers=[], _arena=[]),
     "shell_pool": replacing(RECORDING, pool, in_use=list),
     "foreach_blocks": replacing(RECORDING, Batcher, record=nothing),
     "view_cache": replacing(RECORDING, views, _in_inference_mode=nothing),
     "shape_cache": replacing(RECORDING, shape_inference, rule_key_for=nothing),
-    "resized_programs": replacing(RECORDING, Program, resized=nothing),
     "control": Switch(RECORDING, contextlib.nullcontext),
 }
 """`control` turns nothing off, and so shows the noise."""

@@ -8,13 +8,9 @@ from torch import nn
 from workloads import Output, Workload, scaled
 
 
-def _language_model():
-    return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-
-
 def distilgpt2(scale):
     """Fine-tuning."""
-    model = _language_model()
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 
     def next_batch():
         tokens = torch.randint(model.config.vocab_size, (scaled(2, scale), 64))
@@ -48,18 +44,4 @@ def minilm(scale):
     return Workload(Embedder(), lambda: (torch.randint(1000, 20000, (scaled(4, scale), 32)),))
 
 
-class Generator(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.model = _language_model()
-
-    def forward(self, prompt):
-        return self.model.generate(prompt, max_new_tokens=30, min_new_tokens=30, pad_token_id=0)
-
-
-def generate(scale):
-    """Each token has sizes of its own."""
-    return Workload(Generator(), lambda: (torch.randint(1, 20000, (max(1, round(scale)), 7)),))
-
-
-PRETRAINED = {each.__name__: each for each in (distilgpt2, resnet50, minilm, generate)}
+PRETRAINED = {each.__name__: each for each in (distilgpt2, resnet50, minilm)}

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_lazy._torch.dispatch import size_arguments
@@ -28,12 +28,6 @@ def split(program: Program) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
     templates, integers = zip(*parts, strict=True) if parts else ((), ())
     wiring = tuple(itertools.chain.from_iterable([each.slots for each in instructions]))
     return (templates, tuple(program.inputs), wiring), list(integers)
-
-
-def differ_only_in_sizes(a: Any, b: Any) -> bool:
-    """Whether two layouts or two signatures do. False for anything else."""
-    parts = _PARTS.get(a.__class__)
-    return parts is not None and a.__class__ is b.__class__ and parts(a)[0] == parts(b)[0]
 
 
 def with_integers(program: Program, integers: Sequence[Sequence[Any]]) -> Program:
@@ -91,9 +85,6 @@ def _of_signature(signature: Signature) -> tuple[Any, tuple[int, ...]]:
     )
     signature.parts = repr(template), tuple(integers)
     return signature.parts
-
-
-_PARTS: dict[type, Callable[[Any], Any]] = {Layout: _of_layout, Signature: _of_signature}
 
 
 @functools.cache

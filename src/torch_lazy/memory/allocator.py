@@ -6,7 +6,6 @@ faults. That can take as long as the loop that fills it.
 
 import ctypes
 import math
-import mmap
 import platform
 
 import torch
@@ -17,10 +16,6 @@ from torch_lazy._torch.tensors import unchecked_view
 MIN_BYTES = 2 << 20
 MAX_BUFFERS = 64
 MAX_BYTES = 1 << 30
-OWN_MAPPING_BYTES = 32 << 20
-"""malloc seldom puts a block this large in its heap, where advice would outlast it."""
-
-_libc = ctypes.CDLL(None)
 
 _buffers: list[torch.Tensor] = []
 """The latest large ones, oldest first. One that no other tensor is on any more is unused.
@@ -43,7 +38,7 @@ def arena(nbytes: int) -> torch.Tensor:
     if not _arena or len(_arena[0]) < nbytes or is_shared(_arena[0]):
         _arena.clear()
         release(nbytes)
-        _arena.append(_fresh(nbytes, torch.uint8))
+        _arena.append(empty_strided_cpu((nbytes,), (1,), torch.uint8))
     return unchecked_view(_arena[0], (nbytes,), (1,))
 
 
@@ -60,7 +55,7 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
             break
     else:
         release(extent * dtype.itemsize)
-        each = _fresh(extent, dtype)
+        each = empty_strided_cpu((extent,), (1,), dtype)
         if each.nbytes <= MAX_BYTES:
             _buffers.append(each)
         while len(_buffers) > MAX_BUFFERS or sum(x.nbytes for x in _buffers) > MAX_BYTES:
@@ -68,19 +63,10 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
     return unchecked_view(each, shape, stride)
 
 
-def _fresh(extent: int, dtype: torch.dtype) -> torch.Tensor:
-    """A huge page faults once where small ones would 512 times."""
-    buffer = empty_strided_cpu((extent,), (1,), dtype)
-    if buffer.nbytes >= OWN_MAPPING_BYTES:
-        start = buffer.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(buffer.nbytes), mmap.MADV_HUGEPAGE)
-    return buffer
-
-
 def trim_heap() -> None:
     """Hand back the free pages inside malloc's heap, which stays as large as it has ever been."""
     if platform.libc_ver()[0] == "glibc":
-        _libc.malloc_trim(0)
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def release(nbytes: float = math.inf) -> None:

@@ -1,12 +1,10 @@
 """A tape's structure, decoded once per key."""
 
-import copy
 import functools
-import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, islice, repeat
+from itertools import islice
 from typing import Any, TypeAlias
 
 from torch_lazy.trace.block import Block
@@ -91,34 +89,6 @@ class Program:
                     yield signature, [None if slot is None else outer[slot] for slot in slots]
             else:
                 yield item, [next(items) if isinstance(x, Layout) else None for x in item.operands]
-
-    def resized(
-        self, old: Code, new: Code, are_alike: Callable[[Any, Any], bool]
-    ) -> "Program | None":
-        """The program of `new`, if that has layouts and signatures like those of this one's `old`.
-
-        It shares the instructions that are the same: a growing cache makes a new program each step.
-        """
-        changed = dict(compress(zip(old, new, strict=True), map(operator.ne, old, new)))
-        blocks = compress(old, map(isinstance, old, repeat(Block)))
-        if any(signature in changed for block in blocks for signature, _ in block.steps):
-            return None  # It has changed outside a block, but not in it.
-        if not all(map(are_alike, changed, changed.values())):
-            return None
-        if tuple(map(changed.get, old, old)) != new:  # Two sizes were equal, and no longer are.
-            return None
-        result = copy.copy(self)
-        result.layouts = layouts = list(self.layouts)
-        result.instructions = list(self.instructions)
-        for slot in self.inputs:
-            layouts[slot] = changed.get(layouts[slot], layouts[slot])
-        for i, each in enumerate(self.instructions):
-            if signature := changed.get(each.signature):
-                rest = each.slots, each.first_number, each.results, each.last_uses
-                result.instructions[i] = Instruction(signature, *rest)
-                layouts[each.results.start : each.results.stop] = signature.results
-        vars(result).pop("nbytes", None)
-        return result
 
     def producers(self, slots: Iterable[int], before: int | None = None) -> list[Instruction]:
         """The instructions that these slots depend on, at the end or `before` an instruction."""

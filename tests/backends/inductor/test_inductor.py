@@ -95,8 +95,6 @@ def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(
 ):
     a, b = (ramp(96, 96).t() if each else ramp(96, 96) for each in transposed)
     matmul._chosen.clear()
-    routes = matmul._routes(a, b)
-    assert (matmul._by_own_kernel in routes) is has_own_kernel
     for _ in range(matmul.TRIALS + 1):
         own, whole = torch.empty(96, 96), torch.zeros(2, 96, 96)
         for out in (own, whole[1], own):
@@ -106,7 +104,7 @@ def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(
             [own, whole], [expected, torch.stack([0 * expected, expected])], atol=1e-3, rtol=0
         )
     assert len(matmul._chosen) == matmul._may_choose(bias, a, b)
-    assert set(matmul._chosen.values()) <= set(routes)
+    assert set(matmul._chosen.values()) <= set(matmul._ROUTES)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
@@ -135,27 +133,6 @@ def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads, has_own_k
             assert out._base.isnan().sum() == out._base.numel() - out.numel()
     finally:
         torch.set_num_threads(before)
-
-
-def test_every_route_of_a_batch_of_products_is_right(has_own_kernel):
-    r = random.Random(0)
-
-    def batch(*shape):
-        """In any order of its dimensions, with gaps or without."""
-        order, step = r.sample(range(3), 3), r.choice([1, 1, 1, 2])
-        whole = torch.randint(-4, 5, [shape[i] * step for i in order]).float()
-        return whole[::step, ::step, ::step].permute([order.index(i) for i in range(3)])
-
-    for _ in range(40):
-        count, (rows, inner, columns) = r.randint(2, 5), r.choices([53, 64, 70, 270], k=3)
-        a, b = batch(count, rows, inner), batch(count, inner, columns)
-        b = r.choice([b, b, b[:1].expand_as(b)])
-        matmul._chosen.clear()
-        for _ in range(2):
-            out = batch(count, rows, columns)
-            matmul.bmm(a, b, out=out)
-            assert torch.equal(out, a @ b)
-        assert bool(matmul._chosen) is (has_own_kernel and 1 in b.stride())
 
 
 def test_vector_functions_keep_eagers_special_values_and_precision():
@@ -266,16 +243,6 @@ def test_checkpointing_keeps_its_saving():
     x.sum().backward()
     torch_lazy.mark_step()
     assert blocks <= len(allocator._arena[0]) / x.nbytes < 2 * blocks
-
-
-def test_a_residual_stream_is_stored_and_its_terms_are_not():
-    use("inductor")
-    weight, x = ramp(8, 8).div(8).to(LAZY), ramp(1 << 16, 8).to(LAZY)
-    for _ in range(8):
-        x = x + x @ weight
-    allocator.release()
-    torch_lazy.mark_step()
-    assert len(allocator._arena[0]) <= 2 * x.nbytes
 
 
 def test_spare_buffers_are_bounded_in_bytes(monkeypatch):

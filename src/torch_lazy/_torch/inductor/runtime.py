@@ -19,11 +19,6 @@ def has_onednn() -> bool:
     return bool(torch._C._has_mkldnn and torch._C._get_mkldnn_enabled())
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """`torch.mm` uses oneDNN only for 16-bit floats; Inductor reaches it by this op."""
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
 def onednn_filter(weight: torch.Tensor, image_shape: Any, *options: Any) -> torch.Tensor:
     """In the blocks that oneDNN wants. `options` are the stride, padding, dilation and groups."""
     stride, padding, *rest = options

@@ -4,7 +4,6 @@ None changes an answer, so one that does not fit the installed torch is left out
 """
 
 import contextlib
-import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +13,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch._inductor.codegen import cpp_utils
 
-from torch_lazy._torch.inductor.fixes.loops import is_repeated_formula
-
 _LARGE_BYTES = 1 << 19
-_MANY_MATMULS = 3
 _MANY_COSTLY_CALLS = 3
 _COSTLY = frozenset({"atan2", "cos", "erf", "exp", "expm1", "log", "pow", "sin", "tan", "tanh"})
 _MISFITS = (AttributeError, ImportError, KeyError, TypeError)
@@ -57,8 +53,7 @@ def _applied(name: str, unapplied: dict[str, str]) -> Any:
 
     if isinstance(owner, dict):
         return mock.patch.dict(owner, {entry: call})
-    is_static = isinstance(inspect.getattr_static(owner, entry), staticmethod)
-    return mock.patch.object(owner, entry, staticmethod(call) if is_static else call)
+    return mock.patch.object(owner, entry, call)
 
 
 def _patches(path: str, entry: Any) -> Callable[[_Patch], _Patch]:
@@ -67,24 +62,6 @@ def _patches(path: str, entry: Any) -> Callable[[_Patch], _Patch]:
         return patch
 
     return register
-
-
-@_patches("choices:InductorChoices", "can_fuse")
-def _late_stores(can_fuse: Any, scheduler: Any, a: Any, b: Any, *args: Any) -> bool:
-    return can_fuse(scheduler, a, b, *args) and not _stores_early(scheduler, a, b)
-
-
-def _stores_early(scheduler: Any, *pair: Any) -> bool:
-    """Whether one loop would make a large result many matmuls before the program does.
-
-    A checkpoint's recomputation reads what the forward pass reads, and would be moved up to it.
-    """
-    first, second = sorted(pair, key=lambda each: each.min_order)
-    if second.has_aliasing_or_mutation() or not _writes_much([second]):
-        return False
-    start, end = first.min_order, second.max_order
-    matmuls = sum(start < each.min_order < end for each in scheduler.nodes if each.is_extern())
-    return matmuls >= _MANY_MATMULS
 
 
 @_patches("codegen.cpp:CppScheduling", "can_fuse_vertical")
@@ -99,11 +76,6 @@ def _chained_reductions(can_follow: Any, scheduling: Any, first: Any, second: An
     return is_plain and totals.isdisjoint(second.ancestors)
 
 
-def _writes_much(loops: list[Any]) -> bool:
-    writes = (each for loop in loops for each in loop.read_writes.writes)
-    return any(each.numbytes_hint() >= _LARGE_BYTES for each in writes)
-
-
 @_patches("lowering:lowerings", torch.ops.aten.where.self)
 def _stored_indices(where: Any, *operands: Any) -> Any:
     """Store each checked index. Inductor would repeat its check at every use, in the inner loop."""
@@ -111,20 +83,6 @@ def _stored_indices(where: Any, *operands: Any) -> Any:
     if chosen.get_dtype() is torch.int64:
         chosen.realize()
     return chosen
-
-
-@_patches("ir:StorageBox", "mark_reuse")
-def _stored_sums(mark_reuse: Any, box: Any, users: int, **options: Any) -> None:
-    if is_repeated_formula(box, users) and _is_large_sum(box.data):
-        box.realize()
-    mark_reuse(box, users, **options)
-
-
-def _is_large_sum(value: Any) -> bool:
-    """As a residual stream is. Unless it is stored, its terms are all kept until its last use."""
-    reads = [each.numbytes_hint() for each in value.get_reads()]
-    is_sum = set(value.inner_fn_opcount().used_ops) <= {"add", "load", "to_dtype"}
-    return is_sum and sum(each >= _LARGE_BYTES for each in reads) > 1
 
 
 @_patches("codegen.cpp:TilingSelect", "select_tiling")
@@ -166,4 +124,7 @@ def _short_functions(is_full: Any, scheduling: Any) -> bool:
 
     Ending it after a large loop lets the next reuse the memory, while that is still in the cache.
     """
-    return is_full(scheduling) or _writes_much(scheduling.kernel_group.scheduled_nodes)
+    writes = (
+        x for loop in scheduling.kernel_group.scheduled_nodes for x in loop.read_writes.writes
+    )
+    return is_full(scheduling) or any(each.numbytes_hint() >= _LARGE_BYTES for each in writes)

@@ -55,10 +55,8 @@ _families: weakref.WeakValueDictionary[Any, Family] = weakref.WeakValueDictionar
 class Entry:
     """One key, and what has been learnt from its tapes."""
 
-    def __init__(
-        self, code: Code, program: Program, tape: Tape, executor_key: str, cut_site: str
-    ) -> None:
-        self.program = program
+    def __init__(self, code: Code, tape: Tape, executor_key: str, cut_site: str) -> None:
+        self.program = program = Program(code)
         self.number = events.number_graph()
         self.ordinal = tape.device.index
         self.cut_site = cut_site
@@ -118,8 +116,6 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._entries: dict[tuple[Any, ...], Entry] = {}
-        self._latest_of_length: weakref.WeakValueDictionary[int, Entry]
-        self._latest_of_length = weakref.WeakValueDictionary()
         self._ops = 0
         self._dropped = 0
         self._clock = itertools.count()
@@ -137,8 +133,7 @@ class GraphCache:
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1
-            entry = Entry(code, self._decoded(code), tape, executor_key, site)
-            self._latest_of_length[len(code)] = entry
+            entry = Entry(code, tape, executor_key, site)
             events.logger.info("graph %d is new, cut at %s", entry.number, site)
             self._make_room(len(entry.program.instructions))
             self._entries[key] = entry
@@ -147,11 +142,6 @@ class GraphCache:
         entry.sightings += 1
         entry.last_used = next(self._clock)
         return entry
-
-    def _decoded(self, code: Code) -> Program:
-        like = self._latest_of_length.get(len(code))
-        resized = like and like.program.resized(like.code, code, templates.differ_only_in_sizes)
-        return resized or Program(code)
 
     def _make_room(self, ops: int) -> None:
         entries = self._entries

@@ -41,13 +41,10 @@ def _reduce(cls: Any, *args: Any, **options: Any) -> Any:
 
 
 def _mark_reuse(box: Any, users: int, **options: Any) -> None:
-    if is_repeated_formula(box, users) and _may_vary(box.data):
+    is_formula = isinstance(box.data, ir.Pointwise) and ir.is_cpu(box.data)
+    if users > 1 and is_formula and _may_vary(box.data):
         box.realize()
     _mark_reuse_as_usual(box, users, **options)
-
-
-def is_repeated_formula(box: Any, users: int) -> bool:
-    return users > 1 and isinstance(box.data, ir.Pointwise) and ir.is_cpu(box.data)
 
 
 def _may_vary(value: Any) -> bool:

@@ -9,7 +9,7 @@ from torch_lazy.backends.inductor.cpu import matmul
 
 class Kernels:
     mm = staticmethod(matmul.mm)
-    bmm = staticmethod(matmul.bmm)
+    bmm = staticmethod(torch.bmm)
     addmm = staticmethod(matmul.addmm)
     baddbmm = staticmethod(torch.baddbmm)
     convolution = staticmethod(torch.convolution)

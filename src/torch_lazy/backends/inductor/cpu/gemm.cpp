@@ -206,14 +206,3 @@ extern "C" void gemm(Index threads, Index rows, Index inner, Index columns,
       strip(rows, inner, count, a, b.from(0, first), bias.from(0, first), c.from(0, first));
   }
 }
-
-// Each thread takes whole matmuls of a batch.
-extern "C" void batched_gemm(Index threads, Index count, Index rows, Index inner, Index columns,
-                             float* a, Index a_step, Index a_row_step, Index a_column_step,
-                             float* b, Index b_step, Index b_row_step, Index b_column_step,
-                             float* c, Index c_step, Index c_row_step) {
-#pragma omp parallel for num_threads(threads)
-  for (Index i = 0; i < count; i++)
-    strip(rows, inner, columns, {a + i * a_step, a_row_step, a_column_step},
-          {b + i * b_step, b_row_step, b_column_step}, {}, {c + i * c_step, c_row_step, 1});
-}

@@ -1,4 +1,4 @@
-"""Matmuls by the fastest of MKL, oneDNN and `gemm.cpp`, for the processor and shape.
+"""Matmuls by the faster of MKL and `gemm.cpp`, for the processor and shape.
 
 Each kind of matmul tries the routes in turn on its first real calls, so no work is wasted.
 """
@@ -15,7 +15,6 @@ import torch
 
 from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import aten
-from torch_lazy._torch.inductor.runtime import has_onednn, is_sole_user, onednn_linear
 from torch_lazy.backends.inductor.cpu.linking import load_library
 from torch_lazy.graph import Graph
 from torch_lazy.graph.sizes import sizes_at
@@ -24,11 +23,11 @@ TRIALS = 5
 TRIAL_SECONDS = 0.1
 """A kind that has taken this long gets only two trials: a slow route costs it much."""
 MARGIN = 1.05
-"""How much faster than the first route another must be. Less than that is noise."""
+"""How much faster than ours MKL must be. Less than that is noise."""
 MIN_MULTIPLIES = 1 << 18
 """Below this, choosing costs more than it could save."""
 
-_OPS = aten.mm.default, aten.addmm.default, aten.bmm.default
+_OPS = aten.mm.default, aten.addmm.default
 _Route = Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
@@ -37,13 +36,6 @@ def _by_aten(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> 
         torch.mm(a, b, out=out)
     else:
         torch.addmm(bias, a, b, out=out)
-
-
-def _by_onednn(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-    if bias is not None and bias.dim() == 2:
-        torch.add(onednn_linear(a, b.t(), None), bias, out=out)
-        return
-    _deliver(onednn_linear(a, b.t(), bias), out)
 
 
 def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -56,19 +48,7 @@ def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tenso
     return None
 
 
-def _batch_by_aten(_: None, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-    torch.bmm(a, b, out=out)
-
-
-def _batch_by_own_kernel(_: None, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-    if 1 not in a.stride()[1:] or 1 not in b.stride()[1:] or out.stride(2) != 1:
-        return _batch_by_aten(None, a, b, out)
-    sizes = torch.get_num_threads(), *a.shape, b.shape[2]
-    factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
-    _own_kernel.batched_gemm(*sizes, *factors, out.data_ptr(), *out.stride()[:2])
-    return None
-
-
+_ROUTES = _by_own_kernel, _by_aten
 _own_kernel: Any = None
 
 
@@ -90,44 +70,27 @@ def load_own_kernel(library: bytes) -> None:
     global _own_kernel
     if _own_kernel is None:
         kernel = load_library(library, ctypes.CDLL)
-        for function, count in ((kernel.gemm, 14), (kernel.batched_gemm, 16)):
-            function.argtypes, function.restype = [ctypes.c_int64] * count, None
+        kernel.gemm.argtypes, kernel.gemm.restype = [ctypes.c_int64] * 14, None
         _own_kernel = kernel
 
 
-def _routes(a: torch.Tensor, b: torch.Tensor) -> list[_Route]:
-    # oneDNN would copy any other factors.
-    is_dense = a.is_contiguous() and (b.is_contiguous() or b.stride() == (1, b.shape[0]))
-    usable = {_by_own_kernel: _own_kernel, _by_onednn: is_dense and has_onednn(), _by_aten: True}
-    return [route for route, is_usable in usable.items() if is_usable]
-
-
-def _deliver(result: torch.Tensor, out: torch.Tensor) -> None:
-    """oneDNN allocates its own result, which `out` can take over if it has no aliases."""
-    if out.is_contiguous() and is_sole_user(out):
-        out.set_(result.untyped_storage(), 0, out.shape, out.stride())
-    else:
-        out.copy_(result)
-
-
 class _Trial:
-    def __init__(self, key: Any, routes: list[_Route]) -> None:
+    def __init__(self, key: Any) -> None:
         self._key = key
-        self._routes = routes
         self._rates: list[float] = []
         self._seconds = 0.0
 
     def __call__(self, bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-        count = len(self._routes)
+        count = len(_ROUTES)
         start = time.perf_counter()
-        self._routes[len(self._rates) % count](bias, a, b, out)
+        _ROUTES[len(self._rates) % count](bias, a, b, out)
         seconds = time.perf_counter() - start
         self._seconds += seconds
         self._rates.append(seconds / (a.numel() * b.shape[-1]))
         if len(self._rates) >= count * (TRIALS if self._seconds < TRIAL_SECONDS else 2):
             medians = [statistics.median_low(self._rates[i::count]) for i in range(count)]
             medians[0] /= MARGIN
-            _chosen[self._key] = self._routes[medians.index(min(medians))]
+            _chosen[self._key] = _ROUTES[medians.index(min(medians))]
 
 
 _chosen: dict[Any, _Route] = {}
@@ -139,8 +102,8 @@ def _matmul(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> N
         return _by_aten(bias, a, b, out)
     # Sizes go by their order of magnitude, so that a new sequence length needs no new trial.
     sizes = rows.bit_length(), inner.bit_length(), columns.bit_length()
-    key = sizes, a.is_contiguous(), b.is_contiguous(), b.stride() == (1, inner), has_onednn()
-    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, _routes(a, b)))
+    key = sizes, a.is_contiguous(), b.is_contiguous(), b.stride() == (1, inner)
+    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key))
     return route(bias, a, b, out)
 
 
@@ -150,7 +113,8 @@ def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
     Only ATen's obeys a request for less precision.
     """
     return (
-        a.dtype is torch.float32
+        bool(_own_kernel)
+        and a.dtype is torch.float32
         and (
             bias is None
             or (bias.shape in (b.shape[1:], (len(a), b.shape[1])) and bias.stride(-1) == 1)
@@ -163,15 +127,6 @@ def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def mm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
     _matmul(None, a, b, out)
-
-
-def bmm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
-    if a.numel() * b.shape[2] < MIN_MULTIPLIES or not (_own_kernel and _may_choose(None, a, b)):
-        return _batch_by_aten(None, a, b, out)
-    key = *map(int.bit_length, (*a.shape, b.shape[2])), a.stride(2) == 1, b.stride(2) == 1
-    routes: list[_Route] = [_batch_by_own_kernel, _batch_by_aten]
-    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key, routes))
-    return route(None, a, b, out)
 
 
 def addmm(

@@ -13,6 +13,7 @@ from torch_lazy._torch.dispatch import op_named, schema_of
 from torch_lazy.memory import allocator
 
 MAX_BYTES = 512 << 20
+OWN_MAPPING_BYTES = 32 << 20
 _ALIGNMENT = 64
 
 _KEEPS_NOTHING = ("cpp_fused", "extern_kernels.", "assert_size_stride", "assert_alignment")
@@ -92,7 +93,7 @@ def _block(statement: ast.Assign, arguments: list[ast.expr], time: int) -> _Bloc
     nbytes = (
         math.ceil(allocator.extent_of(shape, stride) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
     )
-    if 0 in shape or nbytes >= allocator.OWN_MAPPING_BYTES:
+    if 0 in shape or nbytes >= OWN_MAPPING_BYTES:
         return None
     return _Block(statement, arguments, dtype, nbytes, time, time)
 

@@ -1,4 +1,4 @@
-"""Definitions of ops that are nearer eager's than Inductor's own, or make better CPU code."""
+"""Definitions of ops that are nearer eager's than Inductor's own."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,6 @@ import torch
 from torch_lazy._torch.dispatch import Op, aten
 from torch_lazy.backends.inductor.passes.arithmetic import exact
 
-_MEAN = 1
 _EXACT_IN_FLOAT32 = 1 << 24
 
 _Definition = Callable[..., Any]
@@ -18,7 +17,7 @@ _Definition = Callable[..., Any]
 def improved(table: dict[Op, _Definition]) -> dict[Op, _Definition]:
     wrappers: dict[Op, _Definition] = {
         aten.addmm.default: _addmm,
-        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss_backward.default: _only_at_labels,
         aten.nll_loss2d_backward.default: _only_at_labels,
     }
     table = exact(table) | {op: functools.partial(x, table[op]) for op, x in wrappers.items()}
@@ -32,17 +31,6 @@ def improved(table: dict[Op, _Definition]) -> dict[Op, _Definition]:
 def _addmm(stock: _Definition, *operands: Any, **factors: Any) -> Any:
     """A term whose factor is 0 is ignored, NaNs and all. It would multiply them."""
     return NotImplemented if 0 in factors.values() else stock(*operands, **factors)
-
-
-def _nll_loss_backward(stock: _Definition, grad: Any, x: Any, target: Any, *options: Any) -> Any:
-    """It finds the label's column by comparing floats: vectors of int64 are far slower."""
-    weight, reduction, ignored, total = options
-    is_usual = x.dim() == 2 and x.dtype is torch.float32 and weight is None
-    if not is_usual or x.shape[1] > _EXACT_IN_FLOAT32:
-        return _only_at_labels(stock, grad, x, target, *options)
-    slope = torch.where(target != ignored, -(grad / total if reduction == _MEAN else grad), 0)
-    columns = torch.arange(x.shape[1], dtype=x.dtype, device=x.device)
-    return torch.where(columns == target.to(x.dtype)[:, None], slope[:, None], 0)
 
 
 def _only_at_labels(stock: _Definition, grad: Any, x: Any, target: Any, *options: Any) -> Any:

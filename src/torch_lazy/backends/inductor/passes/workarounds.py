@@ -174,6 +174,12 @@ def _mean_of_nothing(node: Any) -> bool:
     return 0 in node.args[0].shape
 
 
+@_fault_in("multi_margin_loss", "multilabel_margin_loss_forward")
+def _single_sample(node: Any) -> bool:
+    """Their decompositions give its loss a batch dimension, which eager's may lack."""
+    return any(len(x.shape) < rank for x, rank in zip(node.args[:2], (2, 1), strict=True))
+
+
 @_fault_in("take")
 def _single_index(node: Any) -> bool:
     """Its decomposition reads a 0-d index while compiling, and fails."""
