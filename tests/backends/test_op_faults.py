@@ -41,6 +41,17 @@ def averages_that_overhang(device):
 
 
 @program
+def margin_losses_of_one_sample(device):
+    x, labels = data(device, 4), torch.tensor([1, 3, -1, 0]).to(device)
+    return [
+        F.multilabel_margin_loss(x, labels, reduction="none"),
+        F.multi_margin_loss(x, labels[0], reduction="none"),
+        F.multi_margin_loss(x, labels[:1], reduction="none"),
+        F.multi_margin_loss(x[None], labels[0], reduction="none"),
+    ]
+
+
+@program
 def scale_factors_that_eager_ignores(device):
     def resized(shape, factor, mode="nearest"):
         resize = functools.partial(F.interpolate, scale_factor=factor, mode=mode)

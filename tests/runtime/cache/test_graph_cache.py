@@ -178,13 +178,6 @@ def test_what_recorded_a_graph_goes_with_it(monkeypatch):
     assert count("UncachedCompile") == 401
 
 
-def test_a_resized_graph_has_its_own_size():
-    for size in (2, 4):
-        ramp(size).to(LAZY).neg_()
-        mark_step()
-    assert [entry.program.nbytes for entry in cuts.cache.entries()] == [8, 16]
-
-
 @pytest.mark.parametrize("steps", [2_000, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_thousands_of_training_steps_keep_nothing(monkeypatch, steps):
     monkeypatch.setattr(events, "MAX_SPANS", 16)

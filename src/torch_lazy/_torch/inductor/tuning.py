@@ -124,7 +124,6 @@ def _short_functions(is_full: Any, scheduling: Any) -> bool:
 
     Ending it after a large loop lets the next reuse the memory, while that is still in the cache.
     """
-    writes = (
-        x for loop in scheduling.kernel_group.scheduled_nodes for x in loop.read_writes.writes
-    )
+    loops = scheduling.kernel_group.scheduled_nodes
+    writes = (each for loop in loops for each in loop.read_writes.writes)
     return is_full(scheduling) or any(each.numbytes_hint() >= _LARGE_BYTES for each in writes)

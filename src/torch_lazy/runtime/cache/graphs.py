@@ -75,7 +75,6 @@ class Entry:
         self.seconds = 0.0
         """What it has cost to be new: its interpreted runs and its first compile."""
         self.sightings = 0
-        self.code = code
         self.last_used = 0
         self.profile = Profile(program)
         self.compile_state = CompileState()

@@ -57,7 +57,7 @@ extern "C" PyObject* kernel_number(int number, void* data_pointer_function) {
 """
 
 # Sigmoid negates first.
-_FUNCTION_CALL = re.compile(r"\b(tmp\d+(?:\.neg\(\))?)\.(cos|erf|exp|log|sin|tanh)\(\)")
+_FUNCTION_CALL = re.compile(r"\b(tmp\d+(?:\.neg\(\))?)\.(erf|exp|log|tanh)\(\)")
 
 # A vector's `store` takes any pointer, so one of a wider type would silently overrun its buffer.
 _STORE = re.compile(r"^[ \t]*(tmp\d+)\.store\((\w*out_ptr\d+)", re.MULTILINE)

@@ -6,7 +6,7 @@
 namespace quick {
 
 #define AS_PYTORCH(name) template <class T> inline T name(T x) { return x.name(); }
-AS_PYTORCH(cos) AS_PYTORCH(erf) AS_PYTORCH(exp) AS_PYTORCH(log) AS_PYTORCH(sin) AS_PYTORCH(tanh)
+AS_PYTORCH(erf) AS_PYTORCH(exp) AS_PYTORCH(log) AS_PYTORCH(tanh)
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #define INLINE inline __attribute__((always_inline))
@@ -146,19 +146,6 @@ INLINE Floats erf(Floats x) {
 
 #define ON_PAIRS(name) INLINE Pair name(Pair x) { return Pair(name(x[0]), name(x[1])); }
 ON_PAIRS(erf) ON_PAIRS(exp) ON_PAIRS(log) ON_PAIRS(tanh)
-
-// These need a long reduction. glibc's take about half the time of PyTorch's.
-#if __GLIBC__ == 2 && __GLIBC_MINOR__ >= 35
-#if defined(CPU_CAPABILITY_AVX2)
-#define FROM_GLIBC(name) extern "C" __m256 _ZGVdN8v_##name##f(__m256); \
-  INLINE Floats name(Floats x) { return _ZGVdN8v_##name##f(x); }
-#else
-#define FROM_GLIBC(name) extern "C" __m512 _ZGVeN16v_##name##f(__m512); \
-  INLINE Floats name(Floats x) { return _ZGVeN16v_##name##f(x); }
-#endif
-FROM_GLIBC(cos) FROM_GLIBC(sin)
-ON_PAIRS(cos) ON_PAIRS(sin)
-#endif
 #endif
 
 }  // namespace quick
