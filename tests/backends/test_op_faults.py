@@ -41,6 +41,17 @@ def averages_that_overhang(device):
 
 
 @program
+def a_part_of_a_stack_that_is_used_last(device):
+    first, second = data(device, 2, 2), data(device, 2, 2, seed=1)
+
+    def two_layers(x):
+        weights, start = [first, second] * 2, x.new_zeros(2, 1, 2)
+        return torch.rnn_tanh(x, start, weights, False, 2, 0.0, True, False, False)[0]
+
+    return with_gradients(two_layers, data(device, 3, 1, 2))
+
+
+@program
 def margin_losses_of_one_sample(device):
     x, labels = data(device, 4), torch.tensor([1, 3, -1, 0]).to(device)
     return [

@@ -1,4 +1,4 @@
-"""How Inductor writes to a part of a tensor. Like `inductor`, only a compile imports this."""
+"""How Inductor writes to a part of a tensor. Only a compile imports this."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.scheduler import Scheduler
@@ -21,6 +22,7 @@ _lower_copy = lowering.lowerings[aten.copy_.default]
 _lower_put = lowering.index_put_impl_
 _may_fuse_write = Scheduler.fusable_weak_dep
 _may_fuse = Scheduler.can_fuse
+_may_reuse = PythonWrapperCodegen.can_reuse
 
 
 @contextlib.contextmanager
@@ -40,6 +42,7 @@ def careful_writes() -> Iterator[None]:
         mock.patch.object(lowering, "index_put_impl_", _put),
         mock.patch.object(Scheduler, "fusable_weak_dep", _reads_only_what_it_replaces),
         mock.patch.object(Scheduler, "can_fuse", _keeps_scatters_apart),
+        mock.patch.object(PythonWrapperCodegen, "can_reuse", _reuses_only_own_memory),
     ):
         yield
 
@@ -125,3 +128,9 @@ def _keeps_scatters_apart(scheduler: Any, a: Any, b: Any, *args: Any, **kwargs: 
         if targets and any(real_name.get(x.name, x.name) in targets for x in reads):
             return False
     return bool(_may_fuse(scheduler, a, b, *args, **kwargs))
+
+
+def _reuses_only_own_memory(wrapper: Any, old: Any, successor: Any = None) -> bool:
+    """A loop may not write over its part of a `cat`, whose memory is given away meanwhile."""
+    spec = successor and old.node and old.node.get_output_spec()
+    return not isinstance(spec, ir.NonOwningLayout) and _may_reuse(wrapper, old, successor)
