@@ -23,7 +23,7 @@ from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
 from torch_lazy.trace.ops.op_tables import UNINITIALISED
 from torch_lazy.trace.program import Instruction, Program
 
-RUNS = 4
+RUNS = 8
 """In pairs with opposite errors, so that one of the two falls on a tie's other side."""
 
 MARGIN = 3
