@@ -94,6 +94,7 @@ def test_cpu_storages_are_as_they_were():
     torch.save(x, io.BytesIO(), _use_new_zipfile_serialization=False)
 
 
+@pytest.mark.slow
 def test_no_method_crashes():
     done = run_python(ROOT / "tests/sweeps/sweep_methods.py", check=False, preloaded=INDUCTOR)
     last = done.stdout.splitlines()[-1]

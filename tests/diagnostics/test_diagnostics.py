@@ -308,7 +308,7 @@ def test_checking_notices_a_small_update_that_was_skipped(checking):
         mark_step()
 
 
-@pytest.mark.parametrize("name", ["checking", "xla"])
+@pytest.mark.parametrize("name", ["checking", pytest.param("xla", marks=pytest.mark.slow)])
 def test_checking_passes_a_sound_backend_and_ignores_garbage(checking, name):
     use(name)
     _half_filled = torch.empty(4, device=LAZY)[:2].fill_(1)

@@ -33,7 +33,10 @@ def saved(path):
 @pytest.mark.parametrize(
     "options",
     [
-        "--backend interpreter --suites ops --slice 80 --cases 12",
+        "--backend interpreter --suites ops --slice 40 --cases 12",
+        pytest.param(
+            "--backend interpreter --suites ops --slice 80 --cases 12", marks=pytest.mark.slow
+        ),
         "--backend interpreter --suites modules optimizers --slice 6 --cases 4",
         "--backend helpers:CheckingBackend --suites ops --slice 30 --cases 8 --seed 1",
         "--backend interpreter --meta-shapes --suites ops --slice 30 --cases 8 --seed 2",

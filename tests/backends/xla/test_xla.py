@@ -49,7 +49,7 @@ def compiled(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", pytest.param("bert", marks=pytest.mark.slow), "conv_net"]
+    "name", ["conv_net", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bert", "llama"))]
 )
 def test_model_trains_as_in_eager(name):
     steps = 8

@@ -173,9 +173,11 @@ def test_cholesky_reports_the_first_indefinite_minor():
     assert_lowered(program)
 
 
-def test_a_slice_of_opinfo():
-    script = """
+@pytest.mark.parametrize("subjects", [6, pytest.param(16, marks=pytest.mark.slow)])
+def test_a_slice_of_opinfo(subjects):
+    options = f"--backend xla --suites ops --slice {subjects} --cases 4 --seed 1".split()
+    script = f"""
         from torch_lazy.testing.__main__ import main
-        raise SystemExit(main("--backend xla --suites ops --slice 16 --cases 4 --seed 1".split()))
+        raise SystemExit(main({options}))
     """
     run_script(script, preloaded=INDUCTOR)
