@@ -1,6 +1,6 @@
 // A float32 matmul for AVX2 and AVX-512, blocked for the caches as Goto and van de Geijn
-// describe. PyTorch's libraries are tuned for Intel's processors, and oneDNN copies a transposed
-// first factor. matmul.py takes this where it is faster.
+// describe. PyTorch's libraries are tuned for Intel's processors. matmul.py takes this where
+// it is faster.
 
 #include <torch/csrc/inductor/cpp_prefix.h>
 #include <algorithm>

@@ -14,6 +14,7 @@ from torch_lazy.memory import allocator
 
 MAX_BYTES = 512 << 20
 OWN_MAPPING_BYTES = 32 << 20
+"""malloc gives a block this large pages of its own, so it leaves no hole in the heap."""
 _ALIGNMENT = 64
 
 _KEEPS_NOTHING = ("cpp_fused", "extern_kernels.", "assert_size_stride", "assert_alignment")
