@@ -1,8 +1,7 @@
 """Packed or cast weights, kept for as long as nothing writes the tensor that they come from.
 
-A buffer's data is written by the interpreter, a compiled run, a fallback or a collective, and each
-calls `forget` first. Any other tensor may change unseen, so nothing is kept for it. The tape's lock
-guards all of this.
+Whatever writes a buffer's data gets it from `for_write`, which calls `forget`. Any other tensor may
+change unseen, so nothing is kept for it. The tape's lock guards all of this.
 """
 
 import weakref
