@@ -1,4 +1,4 @@
-"""BackendData memory over 10,000 training steps, on the lazy device and in eager. Linux only."""
+"""Resident memory over 10,000 training steps, on the lazy device and in eager. Linux only."""
 
 import argparse
 import os

@@ -53,7 +53,7 @@ def foreach_arguments(op, device):
     return {each.name: argument(i, str(each.type)) for i, each in arguments}
 
 
-@pytest.mark.parametrize("name", foreach.KERNELS)
+@pytest.mark.parametrize("name", foreach.BATCHED)
 def test_foreach_ops(name):
     op = op_named(name)
 

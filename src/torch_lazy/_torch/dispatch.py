@@ -13,6 +13,11 @@ Kernel: TypeAlias = Callable[..., Any]
 
 _C: Any = torch._C
 aten: Any = torch.ops.aten
+COMPOSITE_KEYS = (
+    "CompositeImplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeExplicitAutograd",
+)
 
 # Registrations last as long as their library object does.
 _aten_library = torch.library.Library("aten", "IMPL")
@@ -90,6 +95,5 @@ def kernel_for(op: Op, key: str) -> Kernel:
 
 def composite_kernel(op: Op) -> Kernel:
     """PyTorch's C++ definition of `op` in terms of other ops, which our kernel has hidden."""
-    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    key = next((k for k in keys if op.name() in names_with_kernel(k)), "CompositeExplicitAutograd")
+    key = next((k for k in COMPOSITE_KEYS if op.name() in names_with_kernel(k)), COMPOSITE_KEYS[-1])
     return functools.partial(op._op_dk, getattr(_C.DispatchKey, key))

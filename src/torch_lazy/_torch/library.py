@@ -1,10 +1,8 @@
 """Adding kernels to ops that others have defined."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from torch_lazy._torch.dispatch import Kernel, Op, op_named
 
@@ -22,10 +20,6 @@ def overload_of(op: Any) -> Op:
     if not isinstance(found, Op):
         raise TypeError(f"expected an op, such as torch.ops.mylib.scale.default, but got {op!r}")
     return found
-
-
-def map_results(function: Callable[[Any], Any], results: Any) -> Any:
-    return tree_map(function, results)
 
 
 def set_kernel(op: Op, key: str, kernel: Kernel) -> None:

@@ -29,20 +29,11 @@ def claim_lazy_key() -> None:
     _C._lazy_ts_backend._init = refuse
 
 
-def use_foreach_optimizers() -> None:
-    """Optimizers and clipping loop over parameters in Python on a device that is not listed."""
-    _list_lazy(
-        "_get_foreach_kernels_supported_devices",
-        ["torch.utils._foreach_utils", "torch.optim.optimizer", "torch.optim.swa_utils"],
-    )
-
-
-def allow_fused_optimizers() -> None:
-    """`fused=True`, the default of transformers' Trainer, refuses a device that is not listed."""
-    _list_lazy(
-        "_get_fused_kernels_supported_devices",
-        ["torch.utils._foreach_utils", "torch.optim.optimizer"],
-    )
+def allow_foreach_and_fused_optimizers() -> None:
+    """On a device that is not listed, optimizers loop in Python and refuse `fused=True`."""
+    modules = ["torch.utils._foreach_utils", "torch.optim.optimizer"]
+    _list_lazy("_get_foreach_kernels_supported_devices", [*modules, "torch.optim.swa_utils"])
+    _list_lazy("_get_fused_kernels_supported_devices", modules)
 
 
 def _list_lazy(function: str, module_names: list[str]) -> None:

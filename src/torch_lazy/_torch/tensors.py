@@ -1,9 +1,11 @@
 """Making plain tensors on the Lazy dispatch key, which no public function does."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from torch_lazy._torch.dispatch import aten, kernel_for
 
@@ -12,6 +14,9 @@ _C: Any = torch._C
 _storage_at = _C._construct_storage_from_data_pointer
 # `as_strided` without the dispatcher, and without a check that the view is inside the storage.
 unchecked_view: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
+# From a function and nested lists, tuples and dicts.
+map_tensors = functools.partial(tree_map_only, torch.Tensor)
+
 # How many tensors hold a storage, given its `storage_identity`.
 storage_use_count = _C._storage_Use_Count
 _in_inference_mode = torch.is_inference_mode_enabled

@@ -82,15 +82,9 @@ class _Extracted:
 
 
 def _checked_copy(tensor: Any, layout: Layout) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tensor.shape) != (
-        layout.dtype,
-        layout.shape,
-    ):
-        got = (
-            f"{tensor.dtype}{list(tensor.shape)}"
-            if isinstance(tensor, torch.Tensor)
-            else repr(tensor)
-        )
+    is_tensor = isinstance(tensor, torch.Tensor)
+    if not is_tensor or (tensor.dtype, tensor.shape) != (layout.dtype, layout.shape):
+        got = f"{tensor.dtype}{list(tensor.shape)}" if is_tensor else repr(tensor)
         raise RuntimeError(f"the graph takes {layout.dtype}{list(layout.shape)}, but got {got}")
     return layout.empty().copy_(tensor)
 

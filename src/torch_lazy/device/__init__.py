@@ -4,7 +4,7 @@ Imports `runtime` and the packages that it imports.
 """
 
 from torch_lazy._torch import patches
-from torch_lazy.device import (
+from torch_lazy.device import (  # noqa: F401  Importing a module enters its kernels.
     attention,
     autocast,
     cuda,
@@ -16,36 +16,20 @@ from torch_lazy.device import (
     norms,
     optimizers,
     random_ops,
-    recurrent,
     rewrites,
     saving,
     storage,
     storage_methods,
     transfers,
     views,
-)
+)  # fmt: skip
 
 
 def install() -> None:
     """Register the device with PyTorch. Called once, by `import torch_lazy`."""
     patches.claim_lazy_key()
-    kernels.install(
-        each.KERNELS
-        for each in (
-            attention,
-            random_ops,
-            foreach,
-            norms,
-            optimizers,
-            recurrent,
-            rewrites,
-            storage,
-            transfers,
-            views,
-        )
-    )
+    kernels.install()
     for each in (autocast, cuda, hooks, limits, saving, storage_methods):
         each.install()
-    patches.use_foreach_optimizers()
-    patches.allow_fused_optimizers()
+    patches.allow_foreach_and_fused_optimizers()
     patches.register_device_module(module)

@@ -10,11 +10,9 @@ from torch_lazy._torch.attention import (
     picks_flash_on_cpu,
     suits_efficient_attention,
 )
-from torch_lazy._torch.dispatch import Kernel, aten, composite_kernel
-from torch_lazy.device.kernels import kernel_in
+from torch_lazy._torch.dispatch import aten, composite_kernel
+from torch_lazy.device.kernels import serves
 from torch_lazy.memory import hardware
-
-KERNELS: dict[str, Kernel] = {}
 
 _MASK_ALIGNMENT = 8
 """On a GPU, each row of a mask must start at a multiple of this many elements."""
@@ -22,7 +20,7 @@ _MASK_ALIGNMENT = 8
 _unfused: Callable[..., torch.Tensor] = composite_kernel(aten.scaled_dot_product_attention.default)
 
 
-@kernel_in(KERNELS, aten.scaled_dot_product_attention.default)
+@serves(aten.scaled_dot_product_attention.default)
 def _attention(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -9,6 +9,7 @@ import torch
 from torch_lazy._torch import dispatch, patches
 from torch_lazy._torch.attention import EFFICIENT_ATTENTION
 from torch_lazy._torch.dispatch import Kernel, Op
+from torch_lazy._torch.tensors import map_tensors
 from torch_lazy.device import kernels, module
 from torch_lazy.lowering import checks
 from torch_lazy.memory import hardware
@@ -18,12 +19,7 @@ from torch_lazy.trace.ops.operator import Operator, operator_for
 from torch_lazy.trace.recorder import recording_kernel
 
 # An op with a kernel for one of these is on the lazy device already, whatever the hardware.
-_SERVED_KEYS = (
-    "CPU",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-    "CompositeImplicitAutograd",
-)
+_SERVED_KEYS = "CPU", *dispatch.COMPOSITE_KEYS
 # CUDA's kernels for these raise on the host, or do not fail at all.
 _NEVER_ASSERT = op_tables.INTEGER_DIVISIONS | {"masked_fill", "_linalg_check_errors"}
 
@@ -34,7 +30,7 @@ def install() -> None:
 
 def _prepare() -> None:
     patches.declare_own_generator(module)
-    served = kernels.hand_written.union(*map(dispatch.names_with_kernel, _SERVED_KEYS))
+    served = set(kernels.hand_written).union(*map(dispatch.names_with_kernel, _SERVED_KEYS))
     for name in dispatch.names_with_kernel("CUDA") - served:
         dispatch.register_kernel(name, "Lazy", recording_kernel(name, run_now))
         kernels.generated.add(name)
@@ -65,7 +61,8 @@ def _checked_first(operator: Operator, kernel: Kernel, *args: Any, **kwargs: Any
     """On a bad index CUDA's kernel would assert, and every tensor on the GPU would be lost."""
     if not _passes_checks(operator, operator.named(operator.flatten(args, kwargs))):
         # The CPU's kernel raises, and says which value is wrong.
-        kernel(*_on_cpu(args), **{name: _on_cpu(value) for name, value in kwargs.items()})
+        copies, keywords = map_tensors(lambda x: x.to("cpu", copy=True), (args, kwargs))
+        kernel(*copies, **keywords)
     return kernel(*args, **kwargs)
 
 
@@ -76,12 +73,6 @@ def _passes_checks(operator: Operator, arguments: dict[str, Any]) -> bool:
         checks.RULES[operator.family](required, arguments)
         return required.ok is None or bool(required.ok)
     return False
-
-
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_on_cpu(item) for item in value]
-    return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def _without_dropout(operator: Operator, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import Kernel, composite_kernel, op_named
-from torch_lazy.device.kernels import recorder_for
+from torch_lazy.device.kernels import hand_written, recorder_for
 from torch_lazy.trace.foreach import Batcher
 from torch_lazy.trace.ops.operator import Kind, operator_for
 
@@ -53,9 +53,10 @@ def _batched(name: str, plain_name: str) -> tuple[str, Kernel]:
     return op.name(), kernel
 
 
-KERNELS: dict[str, Kernel] = dict(
+BATCHED = dict(
     _batched(f"aten::_foreach_{name}{suffix}.{overload}", f"aten::{name}{suffix}.{plain}")
     for name, overloads in _OVERLOADS.items()
     for overload, plain in overloads.items()
     for suffix in ("", "_")
 )
+hand_written |= BATCHED

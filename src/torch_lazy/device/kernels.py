@@ -1,10 +1,11 @@
 """Which kernel each operator gets on the Lazy key."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch_lazy._torch import dispatch
 from torch_lazy._torch.dispatch import Kernel, Op, aten
+from torch_lazy.graph.builder import rule_for
 from torch_lazy.runtime.fallback import run_now
 from torch_lazy.trace.ops.operator import operator_for
 from torch_lazy.trace.ops.placement import on_lazy_device
@@ -30,9 +31,10 @@ _COMPOSITE = frozenset({
     "uniform",
 })  # fmt: skip
 
-hand_written: set[str] = set()
+hand_written: dict[str, Kernel] = {}
+"""By overload. This package's modules enter theirs when they are imported."""
 generated: set[str] = set()
-"""The overloads that `install` gave each kind of kernel."""
+"""The overloads that `install` gave a recording kernel."""
 
 
 def _stays_composite(name: str) -> bool:
@@ -53,14 +55,9 @@ def recorder_for(op: Op) -> Kernel:
     return recording_kernel(op.name(), run_now)
 
 
-def kernel_in(table: dict[str, Kernel], *ops: Op) -> Callable[[Kernel], Kernel]:
-    """A decorator that enters a hand-written kernel in a module's table."""
-
-    def register(kernel: Kernel) -> Kernel:
-        table.update({op.name(): kernel for op in ops})
-        return kernel
-
-    return register
+def serves(op: Op) -> Callable[[Kernel], Kernel]:
+    """A decorator for a hand-written kernel."""
+    return rule_for(hand_written, op.name())
 
 
 def _run_custom_op(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +71,7 @@ _batch_norm_stateless = recorder_for(aten._native_batch_norm_legit.no_stats)
 _batch_norm_eval = recorder_for(aten._native_batch_norm_legit_no_training.default)
 
 
+@serves(aten.native_batch_norm.default)
 def _declared_batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
 ) -> Any:
@@ -87,11 +85,8 @@ def _declared_batch_norm(
     return _batch_norm_eval(x, weight, bias, mean, var, momentum, eps)
 
 
-def install(tables: Iterable[dict[str, Kernel]]) -> None:
-    kernels: dict[str, Kernel] = {"aten::native_batch_norm": _declared_batch_norm}
-    for table in tables:
-        kernels |= table
-    hand_written.update(kernels)
+def install() -> None:
+    kernels = dict(hand_written)
     # A fallback is not enough: a composite kernel would win over it, and read the data.
     for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
         for name in dispatch.names_with_kernel(key):

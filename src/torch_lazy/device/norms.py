@@ -4,11 +4,9 @@ import math
 
 import torch
 
-from torch_lazy._torch.dispatch import Kernel, aten, composite_kernel
-from torch_lazy.device.kernels import kernel_in
+from torch_lazy._torch.dispatch import aten, composite_kernel
+from torch_lazy.device.kernels import serves
 from torch_lazy.memory import hardware
-
-KERNELS: dict[str, Kernel] = {}
 
 _on_contiguous_copy = composite_kernel(aten.group_norm.default)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -26,7 +24,7 @@ def _looks_channels_last(x: torch.Tensor) -> bool:
     return True
 
 
-@kernel_in(KERNELS, aten.group_norm.default)
+@serves(aten.group_norm.default)
 def _group_norm(
     x: torch.Tensor,
     groups: int,

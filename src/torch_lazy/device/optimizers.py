@@ -15,8 +15,7 @@ from torch import Tensor
 
 from torch_lazy._torch.dispatch import Kernel, overloads_of
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-
-KERNELS: dict[str, Kernel] = {}
+from torch_lazy.device.kernels import hand_written
 
 _Rate: TypeAlias = float | Tensor
 
@@ -28,7 +27,7 @@ def _serve(name: str, function: Kernel) -> None:
         with bare_kernels(), no_overrides():
             return function(*args, **kwargs)
 
-    KERNELS.update({op.name(): kernel for op in overloads_of(name)})
+    hand_written.update({op.name(): kernel for op in overloads_of(name)})
 
 
 def _widened(tensor: Tensor, copy: bool = False) -> Tensor:

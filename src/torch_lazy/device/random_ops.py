@@ -2,7 +2,7 @@
 
 They enter the graph as data, so a seed gives eager's numbers on every backend, wherever the graph
 is cut. Draws that depend on tensor values, such as `multinomial`, cut and run at once.
-`fused_draws` is the other way.
+`fused_random_ops` is the other way.
 """
 
 from collections.abc import Callable
@@ -15,14 +15,12 @@ from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.config import config
 from torch_lazy.device.fused_random_ops import fused
-from torch_lazy.device.kernels import kernel_in
+from torch_lazy.device.kernels import hand_written, serves
 from torch_lazy.memory import hardware
 from torch_lazy.trace.capture import hoisted
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import adopt
 from torch_lazy.trace.storage.layout import Layout
-
-KERNELS: dict[str, Kernel] = {}
 
 
 def _drawn(op: Op, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -51,7 +49,7 @@ def _fill_with_draw(op: Op) -> Kernel:
     return kernel
 
 
-KERNELS.update({
+hand_written.update({
     op.name(): _fill_with_draw(op)
     for op in (
         aten.bernoulli_.float, aten.cauchy_.default, aten.exponential_.default,
@@ -61,7 +59,7 @@ KERNELS.update({
 })  # fmt: skip
 
 
-@kernel_in(KERNELS, aten.randperm.generator_out)
+@serves(aten.randperm.generator_out)
 def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -> torch.Tensor:
     with bare_kernels(), no_overrides():
         draw = partial(
@@ -70,7 +68,7 @@ def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -
         return out.resize_(n).copy_(_uploaded(draw, out.device))
 
 
-@kernel_in(KERNELS, aten.native_dropout.default)
+@serves(aten.native_dropout.default)
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The hardware's dropout, with the mask kept as booleans: a quarter of the memory."""
     if train is False:
@@ -85,7 +83,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask
 
 
-@kernel_in(KERNELS, aten.native_dropout_backward.default)
+@serves(aten.native_dropout_backward.default)
 def _dropout_backward(grad: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
     """On the CPU, eager's `dropout` rounds its factor to the dtype, both ways."""
     with bare_kernels(), no_overrides():

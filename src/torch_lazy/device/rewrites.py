@@ -5,16 +5,14 @@ from typing import Any
 
 import torch
 
-from torch_lazy._torch.dispatch import Kernel, aten
+from torch_lazy._torch.dispatch import aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.device.kernels import kernel_in, recorder_for
+from torch_lazy.device.kernels import hand_written, recorder_for, serves
 from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import run_now
 from torch_lazy.trace.ops.operator import Operator
 from torch_lazy.trace.recorder import recording_kernel
 from torch_lazy.trace.storage.layout import Layout
-
-KERNELS: dict[str, Kernel] = {}
 
 
 def _empty_with_gaps(operator: Operator, arguments: Sequence[Any]) -> Any:
@@ -27,12 +25,16 @@ def _empty_with_gaps(operator: Operator, arguments: Sequence[Any]) -> Any:
         return aten.empty.memory_format([wanted.extent], **options).as_strided_(size, stride)
 
 
-KERNELS["aten::empty_strided"] = recording_kernel("aten::empty_strided", _empty_with_gaps)
+hand_written["aten::empty_strided"] = recording_kernel("aten::empty_strided", _empty_with_gaps)
+
+# It reads the lengths, which are on the CPU, and only slices and joins the data. Its second result
+# must stay on the CPU too.
+hand_written["aten::_pack_padded_sequence"] = composite_kernel(aten._pack_padded_sequence.default)
 
 _equal_at_once = recorder_for(aten.equal.default)
 
 
-@kernel_in(KERNELS, aten.equal.default)
+@serves(aten.equal.default)
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Compare in the graph and read one flag, so that a backend keeps both tensors."""
     if a.device != b.device or a.dtype is not b.dtype:
@@ -44,7 +46,7 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 _histogram = recorder_for(aten.histc.default)
 
 
-@kernel_in(KERNELS, aten.histc.default)
+@serves(aten.histc.default)
 def _histc(x: torch.Tensor, *options: Any) -> Any:
     """Libraries give it integers on any device but the CPU, whose kernel alone refuses them."""
     if hardware.on_gpu or x.is_floating_point() or x.is_complex() or x.dtype is torch.bool:

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from torch_lazy._torch import dispatch, library
+from torch_lazy._torch.tensors import map_tensors
 from torch_lazy.device.kernels import recorder_for
 from torch_lazy.trace.ops.operator import operator_for
 from torch_lazy.trace.storage.layout import Layout
@@ -31,12 +30,10 @@ def register_shape_function(op: Any, fn: Callable[..., Any]) -> None:
             f"no random numbers, but its schema is {dispatch.schema_of(op)}"
         )
 
-    def on_hardware(result: Any) -> Any:
-        return Layout.of(result).empty() if isinstance(result, torch.Tensor) else result
+    def on_hardware(*args: Any, **kwargs: Any) -> Any:
+        return map_tensors(lambda result: Layout.of(result).empty(), fn(*args, **kwargs))
 
-    library.set_fake_kernel(
-        op, lambda *args, **kwargs: library.map_results(on_hardware, fn(*args, **kwargs))
-    )
+    library.set_fake_kernel(op, on_hardware)
     operator.has_shape_function = True
     if op.namespace != "aten":
         library.set_kernel(op, "Lazy", recorder_for(op))

@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 
-from torch_lazy._torch.dispatch import Kernel, aten
+from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_view
-from torch_lazy.device.kernels import kernel_in
+from torch_lazy.device.kernels import serves
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import buffer_of, buffer_of_storage, view_on
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import lock
-
-KERNELS: dict[str, Kernel] = {}
 
 
 def resize_buffer(storage: Any, nbytes: int, dtype: torch.dtype = torch.uint8) -> None:
@@ -66,7 +64,7 @@ def _place(
     return tensor
 
 
-@kernel_in(KERNELS, aten.resize_.default)
+@serves(aten.resize_.default)
 def _resize(tensor: torch.Tensor, size: list[int], *, memory_format: Any = None) -> torch.Tensor:
     if memory_format is None and list(tensor.shape) == size:
         return tensor
@@ -74,19 +72,19 @@ def _resize(tensor: torch.Tensor, size: list[int], *, memory_format: Any = None)
     return _place(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, stride)
 
 
-@kernel_in(KERNELS, aten.set_.source_Storage_storage_offset)
+@serves(aten.set_.source_Storage_storage_offset)
 def _set_view(tensor: torch.Tensor, storage: Any, offset: int, size: Any, stride: Any = ()) -> Any:
     return _place(
         tensor, storage, offset, size, stride or torch.empty(size, device="meta").stride()
     )
 
 
-@kernel_in(KERNELS, aten.set_.source_Storage)
+@serves(aten.set_.source_Storage)
 def _set_storage(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
     return _place(tensor, storage, 0, (storage.nbytes() // tensor.element_size(),), (1,))
 
 
-@kernel_in(KERNELS, aten.set_.source_Tensor)
+@serves(aten.set_.source_Tensor)
 def _set_tensor(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     if source.dtype is not tensor.dtype:
         raise RuntimeError(
@@ -96,12 +94,12 @@ def _set_tensor(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return _place(tensor, source.untyped_storage(), offset, source.shape, source.stride())
 
 
-@kernel_in(KERNELS, aten.set_.default)
+@serves(aten.set_.default)
 def _set_nothing(tensor: torch.Tensor) -> torch.Tensor:
     return _set_tensor(tensor, torch.empty(0, dtype=tensor.dtype, device=tensor.device))
 
 
-@kernel_in(KERNELS, aten._efficientzerotensor.default)
+@serves(aten._efficientzerotensor.default)
 def _real_zeros(size: list[int], **options: Any) -> torch.Tensor:
     """A zero tensor has no storage, and so no buffer."""
     return torch.zeros(size, **options)

@@ -8,7 +8,7 @@ from torch_lazy import metrics
 from torch_lazy._torch.dispatch import Kernel, Op, aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends import topology
-from torch_lazy.device.kernels import kernel_in, recorder_for
+from torch_lazy.device.kernels import hand_written, recorder_for, serves
 from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import hardware_view
 from torch_lazy.trace.device_state import states
@@ -16,13 +16,11 @@ from torch_lazy.trace.storage.buffer import adopt, is_lazy
 from torch_lazy.trace.storage.layout import HOST, Layout
 from torch_lazy.trace.tape import lock
 
-KERNELS: dict[str, Kernel] = {}
-
 _record_to_copy = recorder_for(aten._to_copy.default)
 _record_copy = recorder_for(aten.copy_.default)
 
 
-@kernel_in(KERNELS, aten._to_copy.default)
+@serves(aten._to_copy.default)
 def _to_copy(
     source: torch.Tensor,
     *,
@@ -51,7 +49,7 @@ def _to_copy(
         return uploaded
 
 
-@kernel_in(KERNELS, aten.copy_.default)
+@serves(aten.copy_.default)
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not is_lazy(target):
         with lock, bare_kernels(), no_overrides():
@@ -65,13 +63,13 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     return target
 
 
-@kernel_in(KERNELS, aten._local_scalar_dense.default)
+@serves(aten._local_scalar_dense.default)
 def _item(tensor: torch.Tensor) -> Any:
     with lock, bare_kernels(), no_overrides():
         return aten._local_scalar_dense.default(hardware_view(tensor))
 
 
-@kernel_in(KERNELS, aten._has_compatible_shallow_copy_type.default)
+@serves(aten._has_compatible_shallow_copy_type.default)
 def _can_swap_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Lets `Module.to` assign `.data`, which keeps each parameter's identity."""
     pair = tensor, other
@@ -95,4 +93,4 @@ def _with_ordinal(op: Op) -> Kernel:
     return kernel
 
 
-KERNELS.update({op.name(): _with_ordinal(op) for op in (aten.to.device, aten.to.dtype_layout)})
+hand_written.update({op.name(): _with_ordinal(op) for op in (aten.to.device, aten.to.dtype_layout)})

@@ -8,18 +8,12 @@ from torch_lazy.backends.base import Backend
 from torch_lazy.device import kernels
 from torch_lazy.trace.ops.operator import Operator, operator_for
 
-_KEYS = (
-    "CPU",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-    "CompositeImplicitAutograd",
-)
-
 
 def rows(patterns: Sequence[str], backends: dict[str, Backend | None]) -> Iterator[list[str]]:
     """A header, then a row for each overload whose name or family matches a pattern."""
     yield ["op", "recorded", "shapes", *backends]
-    for name in sorted(set().union(*map(dispatch.names_with_kernel, _KEYS))):
+    keys = "CPU", *dispatch.COMPOSITE_KEYS
+    for name in sorted(set().union(*map(dispatch.names_with_kernel, keys))):
         short = name.removeprefix("aten::")
         spellings = (short, short.partition(".")[0])
         if patterns and not any(fnmatch.filter(spellings, each) for each in patterns):

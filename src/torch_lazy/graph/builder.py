@@ -144,11 +144,11 @@ def _frozen(tree: Any) -> Any:
     return tuple(map(_frozen, tree)) if isinstance(tree, (tuple, list)) else tree
 
 
-def rule_for(table: dict[str, Any], *families: str) -> Callable[[Any], Any]:
-    """A decorator that enters a function in `table` under each of the op families."""
+def rule_for(table: dict[Any, Any], *ops: Op | str) -> Callable[[Any], Any]:
+    """A decorator that enters a function in `table` under each op, or name of ops."""
 
     def register(rule: Any) -> Any:
-        table.update(dict.fromkeys(families, rule))
+        table.update(dict.fromkeys(ops, rule))
         return rule
 
     return register

@@ -7,7 +7,6 @@ wherever else they cut. Only the wait is put off: see `runtime/execute/futures.p
 import atexit
 import functools
 import warnings
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch_lazy import metrics
 from torch_lazy._torch import distributed
 from torch_lazy._torch.dispatch import op_named, schema_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy._torch.tensors import map_tensors
 from torch_lazy.backends import topology
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import hardware
@@ -82,7 +82,7 @@ def _collective(name: str, *args: Any) -> Any:
         operands = _Operands(state, _tensors_in([named[key] for key in reads]))
         with HeldInterrupt():
             lowered = [
-                _map(functools.partial(operands.lower, key in reads, key in writes), value)
+                map_tensors(functools.partial(operands.lower, key in reads, key in writes), value)
                 for key, value in named.items()
             ]
             returned = op_named(f"c10d::{name}")(*lowered)
@@ -124,12 +124,6 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in _tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []
-
-
-def _map(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if isinstance(value, list):
-        return [_map(function, item) for item in value]
-    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _view_of(tensor: torch.Tensor) -> View:
@@ -181,9 +175,7 @@ class _Operands:
                 data = buffer.layout.empty()
             stand_in = layout.view(data, 0)
         elif is_read:
-            data = fetch(data, buffer.layout) if isinstance(data, BackendData) else data
-            assert isinstance(data, torch.Tensor)
-            stand_in = _empty_like(layout).copy_(layout.view(data, view[1]))
+            stand_in = _empty_like(layout).copy_(layout.view(fetch(data, buffer.layout), view[1]))
         else:
             stand_in = _empty_like(layout)
         if is_written and layout.numel:

@@ -28,7 +28,7 @@ def _with_gradients(*families: str) -> list[str]:
         "avg_pool2d", "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices"
     ),
 )
-def _view(signature: Signature, a: dict[str, Any]) -> None:
+def _window(signature: Signature, a: dict[str, Any]) -> None:
     """One number serves for every axis."""
     (rank,) = map(int, re.findall(r"\d", signature.operator.family))
     for name in ("kernel_size", "stride", "padding", "dilation"):

@@ -1,7 +1,8 @@
 """Inductor's entry points. Importing them takes seconds, so only a compile imports this."""
 
+import contextlib
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,7 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from torch_lazy._torch.inductor.fixes.arithmetic import eager_arithmetic
-from torch_lazy._torch.inductor.fixes.images import eager_images
-from torch_lazy._torch.inductor.fixes.loops import consistent_loops
-from torch_lazy._torch.inductor.fixes.rewrites import only_sound_rewrites
-from torch_lazy._torch.inductor.fixes.tiles import whole_tiles
-from torch_lazy._torch.inductor.fixes.writes import careful_writes
+from torch_lazy._torch.inductor.fixes import arithmetic, images, loops, rewrites, tiles, writes
 from torch_lazy._torch.inductor.tuning import tuned
 
 
@@ -87,12 +83,7 @@ def generate(
             mock.patch.object(GraphLowering, "save_output_code", stop),
             # It would hand back a graph without ops as it is.
             mock.patch.object(torch._dynamo.utils, "count_calls", lambda graph: 1),
-            only_sound_rewrites(),
-            careful_writes(),
-            eager_arithmetic(),
-            consistent_loops(),
-            eager_images(),
-            whole_tiles(),
+            _fixed(),
             tuned() as unapplied,
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),
@@ -104,6 +95,15 @@ def generate(
         guards = shapes.produce_guards_expression(symbols) if symbols else None
         return Code(*generated.args, guards or "True", unapplied)  # type: ignore[call-arg]
     raise RuntimeError("Inductor generated no code")
+
+
+@contextlib.contextmanager
+def _fixed() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for fixes in (rewrites, writes, arithmetic, loops, images, tiles):
+            for patch in fixes.patches():
+                stack.enter_context(patch)
+        yield
 
 
 def _on_a_roomy_stack(*args: Any, **kwargs: Any) -> None:

@@ -49,8 +49,6 @@ _CPU_ONLY = ("prepack", "channels_last")
 _OPTIONS = {
     # Round to bfloat16 and float16 wherever eager does. Torch 2.11 may skip an explicit cast.
     "emulate_precision_casts": True,
-    # It folds `x * 0` to zeros, which loses the NaN that an infinite `x` gives.
-    "joint_graph_constant_folding": False,
     # Without these, an ATen kernel whose strides differ from its meta kernel's is misread.
     "size_asserts": True,
     # We take the Python wrapper's text, and build the kernels in it ourselves.

@@ -83,8 +83,7 @@ class Trial:
         run_instruction(instruction, self.program.layouts, values, self.numbers)
 
     def _read(self, values: dict[int, Any], slot: int) -> torch.Tensor:
-        data = values[slot]
-        return fetch(data, self.program.layouts[slot]) if isinstance(data, BackendData) else data
+        return fetch(values[slot], self.program.layouts[slot])
 
     def _save(self, slots: Iterable[int]) -> None:
         for slot in slots:

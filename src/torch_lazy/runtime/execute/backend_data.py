@@ -11,8 +11,10 @@ from torch_lazy.trace.storage.buffer import BackendData
 from torch_lazy.trace.storage.layout import Layout
 
 
-def fetch(held: BackendData, layout: Layout) -> torch.Tensor:
-    """The data on the host, to be read at once: it may still be the backend's memory."""
+def fetch(held: Any, layout: Layout) -> torch.Tensor:
+    """A buffer's data as a tensor, to be read at once: it may still be a backend's memory."""
+    if not isinstance(held, BackendData):
+        return held
     tensor = download(held.backend, held.data)
     if not isinstance(tensor, torch.Tensor):
         raise WrongResults(f"backend {held.name!r} downloaded a {type(tensor).__name__}")
@@ -20,16 +22,14 @@ def fetch(held: BackendData, layout: Layout) -> torch.Tensor:
     return layout.conform(tensor)
 
 
-def copy_to_host(held: BackendData, layout: Layout) -> torch.Tensor:
+def copy_to_host(held: Any, layout: Layout) -> torch.Tensor:
     """The data on the host, in memory of our own."""
     return layout.empty().copy_(fetch(held, layout))
 
 
 def host_copy(data: Any, layout: Layout) -> Any:
     """A copy of what a buffer holds, wherever that is. A failure stays one."""
-    if isinstance(data, BackendData):
-        return copy_to_host(data, layout)
-    return layout.empty().copy_(data) if isinstance(data, torch.Tensor) else data
+    return copy_to_host(data, layout) if isinstance(data, torch.Tensor | BackendData) else data
 
 
 def evict(values: dict[int, Any], layouts: list[Layout], keep: Backend | None = None) -> None:

@@ -54,10 +54,7 @@ class Backup:
         self._run, self._slots = run, slots
         self._stash = Stash(layouts)
         for slot in slots:
-            data = run.values[slot]
-            self._stash.put(
-                slot, fetch(data, layouts[slot]) if isinstance(data, BackendData) else data
-            )
+            self._stash.put(slot, fetch(run.values[slot], layouts[slot]))
 
     def restore(self) -> None:
         values = self._run.for_write(self._slots)

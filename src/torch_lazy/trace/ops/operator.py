@@ -155,18 +155,8 @@ class Operator:
         return None
 
 
-_META_KEYS = (
-    "Meta",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-    "CompositeImplicitAutograd",
-)
-_FACTORY_OPTIONS = [
-    "Optional[ScalarType]",
-    "Optional[Layout]",
-    "Optional[Device]",
-    "Optional[bool]",
-]
+_META_KEYS = "Meta", *dispatch.COMPOSITE_KEYS
+_FACTORY_OPTIONS = [f"Optional[{each}]" for each in ("ScalarType", "Layout", "Device", "bool")]
 
 
 @functools.cache
@@ -200,11 +190,7 @@ def _parameter(family: str, argument: Any) -> Parameter:
 
 
 def _returned_argument(schema: Any, result: Any) -> int | None:
-    if result.alias_info is not None and result.alias_info.is_write:
-        for i, argument in enumerate(schema.arguments):
-            if (
-                argument.alias_info
-                and argument.alias_info.before_set == result.alias_info.before_set
-            ):
-                return i
-    return None
+    if result.alias_info is None or not result.alias_info.is_write:
+        return None
+    aliases = [x.alias_info and x.alias_info.before_set for x in schema.arguments]
+    return next((i for i, x in enumerate(aliases) if x == result.alias_info.before_set), None)

@@ -28,25 +28,9 @@ class Signature:
     """Made once per distinct call, and hashed by identity: the graph's key is made of these."""
 
     __slots__ = (
-        "__weakref__",
-        "arguments",
-        "can_fail",
-        "counter",
-        "default_dtype",
-        "flags",
-        "free_lists",
-        "limits",
-        "only_updates_first",
-        "operands",
-        "operator",
-        "ordinal",
-        "parts",
-        "places",
-        "resized",
-        "result",
-        "results",
-        "returns",
-        "written",
+        "__weakref__", "arguments", "can_fail", "counter", "default_dtype", "flags", "free_lists",
+        "limits", "only_updates_first", "operands", "operator", "ordinal", "parts", "places",
+        "resized", "result", "results", "returns", "written",
     )  # fmt: skip
 
     def __init__(self, operator: Operator, arguments: Sequence[Any]) -> None:

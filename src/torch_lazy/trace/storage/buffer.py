@@ -30,15 +30,13 @@ class Failure:
         return self.kind(self.message)
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class BackendData:
     """Data that a backend holds, in a form of its own."""
 
-    __slots__ = ("__weakref__", "backend", "data", "name")
-
-    def __init__(self, name: str, backend: Backend, data: Any) -> None:
-        self.name = name
-        self.backend = backend
-        self.data = data
+    name: str
+    backend: Backend
+    data: Any
 
 
 class Buffer:
@@ -143,11 +141,8 @@ def adopt(data: torch.Tensor, device: torch.device) -> torch.Tensor:
     device = topology.claim(device)
     if hardware.on_gpu and data.is_cpu:
         data = hardware.send(data)
-    layout, offset, nbytes = (
-        Layout.of(data),
-        int(data.storage_offset()),
-        data.untyped_storage().nbytes(),
-    )
+    layout, offset = Layout.of(data), int(data.storage_offset())
+    nbytes = data.untyped_storage().nbytes()
     if layout.plain and not offset and layout.nbytes == nbytes:
         return Buffer(layout, device, data).new_tensor()
     flat = Layout.flat(nbytes, data.dtype)

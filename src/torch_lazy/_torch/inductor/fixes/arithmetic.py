@@ -1,9 +1,8 @@
 """Eager's arithmetic in Inductor's loops. Only a compile imports this."""
 
-import contextlib
 import functools
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -19,6 +18,10 @@ _RARE = (
     "acosh", "digamma", "erfinv", "i0", "igamma", "igammac", "ldexp", "linspace", "logaddexp2",
     "logit", "logit_backward", "logspace", "mvlgamma", "nextafter", "polygamma", "soft_margin_loss",
     "soft_margin_loss_backward", *(f"special_{name}" for name in dir(torch.special)),
+    # Inductor's indices pass over a NaN, or name another than eager's.
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "fractional_max_pool2d", "fractional_max_pool3d",
+    # For a point outside the image it multiplies the first pixel by 0, which may give NaN.
+    "grid_sampler_2d",
 )  # fmt: skip
 
 UNFUSED = frozenset(
@@ -42,19 +45,17 @@ _store_as_usual = CppVecKernel.store_reduction
 _variance_as_usual = lowering.var_mean_helper_
 
 
-@contextlib.contextmanager
-def eager_arithmetic() -> Iterator[None]:
+def patches() -> list[Any]:
     unfused = {op: functools.partial(_in_eager, op) for op in (*UNFUSED, _RANGE)}
     divisions = {op: functools.partial(_divide, op) for op in _DIVISIONS}
-    with (
+    return [
         mock.patch.multiple(CppOverrides, **_methods_of(_Scalars)),
         mock.patch.multiple(CppVecOverrides, **_methods_of(_Vectors)),
         mock.patch.dict(lowering.lowerings, unfused | divisions),
         mock.patch.object(CppKernel, "_gen_reduction_prefix", _declare_total),
         mock.patch.object(CppVecKernel, "store_reduction", _store_reduction),
         mock.patch.object(lowering, "var_mean_helper_", _variance),
-    ):
-        yield
+    ]
 
 
 def _methods_of(owner: type) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """Pooling and resizing that treat infinities and NaN as eager does. Only a compile imports this."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
@@ -14,37 +13,19 @@ from torch._inductor.virtualized import ops
 from torch._prims_common import suggest_memory_format
 from torch.utils._sympy.functions import CeilDiv, Max
 
-from torch_lazy._torch.dispatch import Op, aten
+from torch_lazy._torch.dispatch import aten
 
-_BY_EAGER_KERNELS = (
-    # Inductor's indices pass over a NaN, or name another than eager's.
-    aten.adaptive_max_pool2d.default,
-    aten.fractional_max_pool2d.default,
-    aten.fractional_max_pool3d.default,
-    # For a point outside the image it multiplies the first pixel by 0, which may give NaN.
-    aten.grid_sampler_2d.default,
-)
 _MOST_UNROLLED = 25
 
 _pool_as_usual: Any = lowering._max_pool_with_offsets
 _resize_as_usual = decompositions._upsample_linear
 
 
-@contextlib.contextmanager
-def eager_images() -> Iterator[None]:
-    with (
-        mock.patch.dict(lowering.lowerings, {op: _calling(op) for op in _BY_EAGER_KERNELS}),
+def patches() -> list[Any]:
+    return [
         mock.patch.object(lowering, "_max_pool_with_offsets", _max_pool),
         mock.patch.object(decompositions, "_upsample_linear", _resize),
-    ):
-        yield
-
-
-def _calling(op: Op) -> Callable[..., Any]:
-    """Given contiguous operands, the meta kernel and the real one agree on the result's strides."""
-    call = lowering.fallback_handler(op, add_to_fallback_set=False)
-    dense = ir.ExternKernel.require_contiguous
-    return lambda *args: call(*(dense(x) if isinstance(x, ir.IRNode) else x for x in args))
+    ]
 
 
 def _max_pool(x: Any, *window: Any, n_dim: int) -> tuple[Any, Any]:

@@ -1,7 +1,5 @@
 """Loops whose order or repetition would change an answer. Only a compile imports this."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -20,13 +18,11 @@ _mark_reuse_as_usual = ir.StorageBox.mark_reuse
 _reduce_as_usual = ir.Reduction.create.__func__  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def consistent_loops() -> Iterator[None]:
-    with (
+def patches() -> list[Any]:
+    return [
         mock.patch.object(ir.StorageBox, "mark_reuse", _mark_reuse),
         mock.patch.object(ir.Reduction, "create", classmethod(_reduce)),
-    ):
-        yield
+    ]
 
 
 def _reduce(cls: Any, *args: Any, **options: Any) -> Any:

@@ -5,9 +5,7 @@ normalises over keys. Its propagation of constants and indices computes in exact
 loses each rounding, overflow and cast.
 """
 
-import contextlib
 import operator
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -33,16 +31,14 @@ _remove_noops_as_usual = post_grad.remove_noop_ops
 _propagate_as_usual = IndexPropagation.propagate_sympy
 
 
-@contextlib.contextmanager
-def only_sound_rewrites() -> Iterator[None]:
-    with (
+def patches() -> list[Any]:
+    return [
         torch._inductor.config.patch(_OFF),
         # It would trace the patterns all the same.
         mock.patch.object(joint_graph, "lazy_init", lambda *device: None),
         mock.patch.object(post_grad, "remove_noop_ops", _remove_noops),
         mock.patch.object(IndexPropagation, "propagate_sympy", _propagate),
-    ):
-        yield
+    ]
 
 
 def _remove_noops(graph: Any) -> None:

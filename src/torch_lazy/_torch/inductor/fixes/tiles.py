@@ -1,7 +1,5 @@
 """Where Inductor's C++ loses elements as it splits or tiles a loop. Only a compile imports this."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -16,16 +14,14 @@ _store_as_usual = cpp.CppTile2DKernel.store
 _finish_as_usual = cpp.CppKernelProxy.aggregate_reduction_buffers
 
 
-@contextlib.contextmanager
-def whole_tiles() -> Iterator[None]:
+def patches() -> list[Any]:
     fused = cpp.OuterLoopFusedSchedulerNode
-    with (
+    return [
         mock.patch.object(cpp.CppScheduling, "try_loop_split", _split),
         mock.patch.object(fused, "check_outer_fusion_loop_level_attr", _may_share_loops),
         mock.patch.object(cpp.CppTile2DKernel, "store", _store),
         mock.patch.object(cpp.CppKernelProxy, "aggregate_reduction_buffers", _finish_totals),
-    ):
-        yield
+    ]
 
 
 def _split(scheduling: Any, nodes: list[Any]) -> Any:

@@ -1,9 +1,7 @@
 """How Inductor writes to a part of a tensor. Only a compile imports this."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -25,8 +23,7 @@ _may_fuse = Scheduler.can_fuse
 _may_reuse = PythonWrapperCodegen.can_reuse
 
 
-@contextlib.contextmanager
-def careful_writes() -> Iterator[None]:
+def patches() -> list[Any]:
     """In place where that saves a pass, and never by a loop that also reads other elements.
 
     Left alone, Inductor makes one loop of `u[0] = 1; u[1:] = u[:-1] * 2`, which reads what it has
@@ -36,15 +33,14 @@ def careful_writes() -> Iterator[None]:
     checks = {scatter: _is_worth_it}
     checks |= dict.fromkeys([aten.index_put.default, aten._unsafe_index_put.default], _is_writable)
     in_place = {op: dataclasses.replace(table[op], extra_check=x) for op, x in checks.items()}
-    with (
+    return [
         mock.patch.dict(table, in_place),
         mock.patch.dict(lowering.lowerings, {aten.copy_.default: _copy}),
         mock.patch.object(lowering, "index_put_impl_", _put),
         mock.patch.object(Scheduler, "fusable_weak_dep", _reads_only_what_it_replaces),
         mock.patch.object(Scheduler, "can_fuse", _keeps_scatters_apart),
         mock.patch.object(PythonWrapperCodegen, "can_reuse", _reuses_only_own_memory),
-    ):
-        yield
+    ]
 
 
 def _is_writable(write: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tag, Tensor
 
 from torch_lazy._torch.dispatch import Op, aten
+from torch_lazy.graph.builder import rule_for
 
 _Rule = Callable[..., Any]
 
@@ -72,14 +73,6 @@ def _unless_fractional(rule: _Rule) -> _Rule:
     return for_whole_steps
 
 
-def _defines(*ops: Op) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
-
-
 def _widened(rule: _Rule) -> _Rule:
     """Give the rule its tensors in their common dtype, and in float32 if that is narrower."""
 
@@ -133,30 +126,30 @@ def _common_dtype(tensors: list[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
 
 
-@_defines(aten.add.Scalar)
+@rule_for(_RULES, aten.add.Scalar)
 def _add(x: Tensor, number: Any, alpha: Any = 1) -> Tensor:
     """Inductor takes `alpha` only by name."""
     return torch.add(x, number, alpha=alpha)
 
 
-@_defines(aten.sub.Scalar)
+@rule_for(_RULES, aten.sub.Scalar)
 def _sub(x: Tensor, number: Any, alpha: Any = 1) -> Tensor:
     return torch.sub(x, number, alpha=alpha)
 
 
-@_defines(aten.addcmul.default)
+@rule_for(_RULES, aten.addcmul.default)
 @_widened
 def _addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: Any = 1) -> Tensor:
     return x + (a if value == 1 else a * value) * b
 
 
-@_defines(aten.addcdiv.default)
+@rule_for(_RULES, aten.addcdiv.default)
 @_widened
 def _addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Any = 1) -> Tensor:
     return x + (a if value == 1 else a * value) / b
 
 
-@_defines(aten.pow.Tensor_Scalar)
+@rule_for(_RULES, aten.pow.Tensor_Scalar)
 def _pow(x: Tensor, exponent: Any) -> Any:
     """Inductor multiplies out any small whole power, and each product adds to the error."""
     if not x.is_floating_point() or isinstance(exponent, complex) or exponent in (0, 1, 2, 3, 4):
@@ -178,37 +171,37 @@ def _multiplied(x: Tensor, times: int) -> Tensor:
     return even * x if times % 2 else even
 
 
-@_defines(aten.elu.default)
+@rule_for(_RULES, aten.elu.default)
 @_widened
 def _elu(x: Tensor, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Tensor:
     return torch.where(x < 0, (x * input_scale).expm1() * (alpha * scale), x * scale)
 
 
-@_defines(aten.celu.default)
+@rule_for(_RULES, aten.celu.default)
 def _celu(x: Tensor, alpha: Any = 1) -> Tensor:
     return _elu(x, alpha, 1, 1 / alpha)
 
 
-@_defines(aten.threshold.default)
+@rule_for(_RULES, aten.threshold.default)
 @_widened
 def _threshold(x: Tensor, threshold: Any, value: Any) -> Tensor:
     """The numbers take the tensor's dtype, instead of promoting it."""
     return torch.where(x <= x.new_full((), threshold), x.new_full((), value), x)
 
 
-@_defines(aten.sigmoid_backward.default)
+@rule_for(_RULES, aten.sigmoid_backward.default)
 @_widened
 def _sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
     return grad * (1 - y) * y
 
 
-@_defines(aten.hardsigmoid_backward.default)
+@rule_for(_RULES, aten.hardsigmoid_backward.default)
 @_widened
 def _hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
     return torch.where((x > -3) & (x < 3), grad * _SIXTH, 0)
 
 
-@_defines(aten.smooth_l1_loss_backward.default)
+@rule_for(_RULES, aten.smooth_l1_loss_backward.default)
 @_widened
 def _smooth_l1_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int, beta: float) -> Tensor:
     """Inductor's takes the sign of the error, and so gives a NaN a gradient of 0."""

@@ -20,12 +20,7 @@ def improved(table: dict[Op, _Definition]) -> dict[Op, _Definition]:
         aten.nll_loss_backward.default: _only_at_labels,
         aten.nll_loss2d_backward.default: _only_at_labels,
     }
-    table = exact(table) | {op: functools.partial(x, table[op]) for op, x in wrappers.items()}
-    table[aten.adaptive_max_pool2d.default] = _adaptive_max_pool
-    # Eager's kernels run these.
-    for op in (aten.adaptive_max_pool3d.default, aten.grid_sampler_2d.default):
-        table.pop(op, None)
-    return table
+    return exact(table) | {op: functools.partial(x, table[op]) for op, x in wrappers.items()}
 
 
 def _addmm(stock: _Definition, *operands: Any, **factors: Any) -> Any:
@@ -41,11 +36,3 @@ def _only_at_labels(stock: _Definition, grad: Any, x: Any, target: Any, *options
     labels = (target.unsqueeze(1) if dim else target).to(real)
     is_label = classes.view(-1, *[1] * (x.dim() - dim - 1)) == labels
     return torch.where(is_label, stock(grad, x, target, *options), 0)
-
-
-def _adaptive_max_pool(x: Any, windows: Any) -> Any:
-    """It would use `argmax` for a single window, which chooses another NaN."""
-    axes = list(zip(x.shape[-2:], windows, strict=True))
-    if any(count == 0 or size % count != 0 for size, count in axes):
-        return NotImplemented
-    return aten.max_pool2d_with_indices.default(x, [size // count for size, count in axes])

@@ -11,14 +11,12 @@ from torch_lazy._torch.dispatch import aten, schema_of
 from torch_lazy.backends import nearest
 from torch_lazy.backends.inductor.passes.grouped import multiply_groups
 from torch_lazy.graph import Graph, Node, Value
-from torch_lazy.graph.builder import Builder
+from torch_lazy.graph.builder import Builder, rule_for
 from torch_lazy.graph.fx import reads_back
 from torch_lazy.graph.node import map_values
 from torch_lazy.graph.sizes import Size
 
-_Test = Callable[[Any], bool]
-
-_TESTS: dict[str, _Test] = {}
+_FAULTS: dict[str, Callable[[Any], bool]] = {}
 _AVERAGES_GRADIENTS = (aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
 _WITH_WIDE_NUMBERS = (aten.div.Tensor, aten.mul.Tensor, aten.softshrink.default)
 _NARROW = (torch.bfloat16, torch.float16)
@@ -36,7 +34,7 @@ def gets_wrong(node: Node) -> bool:
         isinstance(x, complex) and not reads_back(x) for x in (*node.args, *node.kwargs.values())
     ):
         return True
-    test = _TESTS.get(schema_of(node.op).name)
+    test = _FAULTS.get(schema_of(node.op).name.removeprefix("aten::"))
     return test is not None and test(node)
 
 
@@ -124,63 +122,55 @@ def _on_real_views(b: Builder, node: Any) -> None:
     b.keep(Node(aten.view_as_complex.default, (packed,), {}, node.results))
 
 
-def _fault_in(*names: str) -> Callable[[_Test], _Test]:
-    def register(test: _Test) -> _Test:
-        _TESTS.update({f"aten::{name}": test for name in names})
-        return test
-
-    return register
-
-
-@_fault_in("diagonal_backward", "diagonal_scatter")
+@rule_for(_FAULTS, "diagonal_backward", "diagonal_scatter")
 def _complex_scatter(node: Any) -> bool:
     """It writes through a complex view, and may schedule that after the result has been read."""
     return node.results.dtype.is_complex
 
 
-@_fault_in("add")
+@rule_for(_FAULTS, "add")
 def _scaled_booleans(node: Any) -> bool:
     """It makes integers of them, and stores those in the booleans' memory."""
     return node.results.dtype is torch.bool and node.kwargs.get("alpha", 1) != 1
 
 
-@_fault_in("eq", "ne")
+@rule_for(_FAULTS, "eq", "ne")
 def _complex_number(node: Any) -> bool:
     """It fails to lower the comparison of a real tensor with one."""
     return isinstance(node.args[1], complex) and not node.args[0].dtype.is_complex
 
 
-@_fault_in("__lshift__", "__rshift__")
+@rule_for(_FAULTS, "__lshift__", "__rshift__")
 def _boolean_operand(node: Any) -> bool:
     """The meta kernel refuses one, which eager promotes."""
     return any(x.dtype is torch.bool for x in node.operands)
 
 
-@_fault_in("lerp")
+@rule_for(_FAULTS, "lerp")
 def _integer_ends(node: Any) -> bool:
     """It subtracts them before they are promoted, which overflows."""
     return node.args[0].dtype is not node.results.dtype
 
 
-@_fault_in("binary_cross_entropy_with_logits", "huber_loss")
+@rule_for(_FAULTS, "binary_cross_entropy_with_logits", "huber_loss")
 def _mixed_dtypes(node: Any) -> bool:
     """Their decompositions promote and round at other places than eager does."""
     return len({x.dtype for x in node.operands}) > 1
 
 
-@_fault_in("std_mean", "var_mean")
+@rule_for(_FAULTS, "std_mean", "var_mean")
 def _mean_of_nothing(node: Any) -> bool:
     """It gives 0 instead of NaN."""
     return 0 in node.args[0].shape
 
 
-@_fault_in("multi_margin_loss", "multilabel_margin_loss_forward")
+@rule_for(_FAULTS, "multi_margin_loss", "multilabel_margin_loss_forward")
 def _single_sample(node: Any) -> bool:
     """Their decompositions give its loss a batch dimension, which eager's may lack."""
     return any(len(x.shape) < rank for x, rank in zip(node.args[:2], (2, 1), strict=True))
 
 
-@_fault_in("take")
+@rule_for(_FAULTS, "take")
 def _single_index(node: Any) -> bool:
     """Its decomposition reads a 0-d index while compiling, and fails."""
     return not node.args[1].shape
@@ -195,7 +185,7 @@ def _uneven_axes(before: Any, after: Any, scales: Any) -> list[tuple[Any, Any, A
     ]
 
 
-@_fault_in("upsample_nearest2d_backward")
+@rule_for(_FAULTS, "upsample_nearest2d_backward")
 def _inexact_scale(node: Any) -> bool:
     """It ignores the scale factors, and divides the sizes exactly where eager rounds."""
     _, after, before, *scales = node.args
@@ -206,8 +196,8 @@ def _inexact_scale(node: Any) -> bool:
     )
 
 
-@_fault_in(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))
-@_fault_in(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))
+@rule_for(_FAULTS, *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))
+@rule_for(_FAULTS, *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))
 def _other_neighbour(node: Any) -> bool:
     """It reads past the last element, and lacks the float64 positions of one of eager's kernels."""
     x, after, *scales = node.args
@@ -224,7 +214,7 @@ def _other_neighbour(node: Any) -> bool:
     return False
 
 
-@_fault_in("upsample_bicubic2d", "upsample_bilinear2d")
+@rule_for(_FAULTS, "upsample_bicubic2d", "upsample_bilinear2d")
 def _byte_pixels(node: Any) -> bool:
     """Eager mixes them in fixed point, and rounds after each axis."""
     return node.results.dtype is torch.uint8
