@@ -9,7 +9,7 @@ from unittest import mock
 
 from torch_lazy import config
 from torch_lazy._torch.inductor import tuning
-from torch_lazy._torch.inductor.fixes import rewrites
+from torch_lazy._torch.inductor.fixes import rewrites, writes
 from torch_lazy.backends.inductor import backend
 from torch_lazy.backends.inductor.cpu import linking, matmul
 from torch_lazy.device import views
@@ -56,6 +56,7 @@ SWITCHES = {
     **{name: without_pass(name) for name in backend.OPTIMISATIONS},
     **{name: without_patch(name) for name in tuning.PATCHES},
     "index_propagation": replacing(CODEGEN, rewrites, _is_exact=nothing),
+    "in_place_slices": replacing(CODEGEN, writes, LARGE_TENSOR=math.inf),
     "vector_math": replacing(LINKING, linking, _FUNCTION_CALL=re.compile("(?!)()()")),
     "arena": replacing(LINKING, linking, plan_memory=nothing),
     "gemm": replacing(RUNNING, matmul, _own_kernel=False, _chosen={}),

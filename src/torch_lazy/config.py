@@ -82,7 +82,7 @@ def require_choice(name: str, value: object, choices: Collection[Any], hint: str
         )
 
 
-def set_check(name: str, check: Callable[[Any], None]) -> None:
+def set_check(name: str, check: Callable[[Any], object]) -> None:
     """Supply the check of a setting whose valid values this module cannot know."""
     _CHECKS[name] = check
 
@@ -119,7 +119,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "skip_passes": names_in,
 }
 
-_CHECKS: dict[str, Callable[[Any], None]] = {
+_CHECKS: dict[str, Callable[[Any], object]] = {
     "compile": lambda value: require_choice("compile", value, ["background", "blocking"]),
     "compile_timeout": lambda value: _check_amount("compile_timeout", "seconds", value),
     "cache_dir": _check_folder,

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend
 
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy._torch.tensors import examples
 
 _FLASH = SDPBackend.FLASH_ATTENTION.value
 
@@ -26,9 +27,7 @@ def _stand_in(x: Any, device: torch.device | str = "cpu") -> Any:
     if not isinstance(x, torch.Tensor):
         return x
     # Its memory is never touched.
-    empty = torch.empty_strided(
-        _examples(x.shape), _examples(x.stride()), dtype=x.dtype, device=device
-    )
+    empty = torch.empty_strided(*map(examples, (x.shape, x.stride())), dtype=x.dtype, device=device)
     return empty.requires_grad_(x.requires_grad)
 
 
@@ -37,11 +36,6 @@ def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
     with bare_kernels(), no_overrides():
         choice = aten._fused_sdp_choice.default(*map(_stand_in, args), **kwargs)
     return bool(choice == _FLASH)
-
-
-def _examples(sizes: Any) -> list[int]:
-    """Under `torch.compile` a size may be a symbol; `int` would tie the graph to its value."""
-    return [n if type(n) is int else n.node.hint or 2 for n in sizes]
 
 
 def suits_efficient_attention(tensors: Sequence[Any], is_causal: bool, gpu: torch.device) -> bool:
@@ -53,5 +47,4 @@ def suits_efficient_attention(tensors: Sequence[Any], is_causal: bool, gpu: torc
 
 
 def cpu_flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    output: torch.Tensor = aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)[0]
-    return output
+    return aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)[0]

@@ -35,15 +35,13 @@ def op_named(name: str) -> Op:
     """The overload for a name such as "aten::add.Tensor"."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
-    op: Op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
-    return op
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def schema_named(name: str) -> Schema:
     """The schema for such a name; far cheaper than building the overload's Python object."""
     base, _, overload = name.partition(".")
-    schema: Schema = _C._get_schema(base, overload)
-    return schema
+    return _C._get_schema(base, overload)
 
 
 def schema_of(op: Op) -> Schema:

@@ -90,7 +90,11 @@ def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
     return tensor
 
 
+def examples(sizes: Any) -> list[int]:
+    """Under a compiler a size may be a symbol; `int` would tie the graph to its value."""
+    return [n if type(n) is int else 2 if n.node.hint is None else n.node.hint for n in sizes]
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     """Equal for tensors that share a storage, even an empty or a fake one."""
-    identity: int = tensor.untyped_storage()._cdata
-    return identity
+    return tensor.untyped_storage()._cdata

@@ -104,16 +104,12 @@ def _close_all() -> None:
             stack.callback(backend.close)
 
 
-def _check_name(name: Any) -> None:
-    backend_named(name)
-
-
 def _check_passes(value: Any) -> None:
     for name in names_in(value):
         known = pkgutil.resolve_name("torch_lazy.backends.inductor.backend:OPTIMISATIONS")
         require_choice("skip_passes", name, known)
 
 
-set_check("backend", _check_name)
+set_check("backend", backend_named)
 set_check("skip_passes", _check_passes)
 _check_passes(config.skip_passes)

@@ -74,9 +74,8 @@ def _resize(tensor: torch.Tensor, size: list[int], *, memory_format: Any = None)
 
 @serves(aten.set_.source_Storage_storage_offset)
 def _set_view(tensor: torch.Tensor, storage: Any, offset: int, size: Any, stride: Any = ()) -> Any:
-    return _place(
-        tensor, storage, offset, size, stride or torch.empty(size, device="meta").stride()
-    )
+    stride = stride or torch.empty(size, device="meta").stride()
+    return _place(tensor, storage, offset, size, stride)
 
 
 @serves(aten.set_.source_Storage)

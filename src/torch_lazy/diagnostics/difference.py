@@ -55,9 +55,8 @@ def describe_new(entry: Entry, earlier: Sequence[Entry]) -> Difference:
         return Difference(entry.cut_site, text, _OTHER_OPS)
     for mine, line in zip(new, entry.lines, strict=True):
         for slot in (x for x in mine.slots if x is not None):
-            if found := _compare_layouts(
-                nearest.program.layouts[slot], entry.program.layouts[slot]
-            ):
+            bases = nearest.program.layouts[slot], entry.program.layouts[slot]
+            if found := _compare_layouts(*bases):
                 text = f"{against}, in the base of a view that {_name(mine)} takes, {found[0]}"
                 return Difference(line, text, found[1])
     return Difference(

@@ -67,19 +67,16 @@ class Builder:
 
     def call(self, op: Op, *args: Any, **kwargs: Any) -> Value:
         """Add a node for an op with one result."""
-        result: Value = self.add(op, args, kwargs, self.result_types(op, args, kwargs))
-        return result
+        return self.add(op, args, kwargs, self.result_types(op, args, kwargs))
 
     def _shaped(self, op: Op, value: Value, shape: Sequence[int], *args: Any) -> Value:
-        result: Value = self.add(op, (value, *args), {}, Value(-1, value.dtype, tuple(shape)))
-        return result
+        return self.add(op, (value, *args), {}, Value(-1, value.dtype, tuple(shape)))
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.dtype is dtype:
             return value
         like = Value(-1, dtype, value.shape)
-        result: Value = self.add(aten._to_copy.default, (value,), {"dtype": dtype}, like)
-        return result
+        return self.add(aten._to_copy.default, (value,), {"dtype": dtype}, like)
 
     def clone(self, value: Value) -> Value:
         return self._shaped(aten.clone.default, value, value.shape)
@@ -130,14 +127,7 @@ class Builder:
 
     def full(self, shape: Sequence[int], fill: Any, dtype: torch.dtype) -> Value:
         options = {"dtype": dtype, "device": torch.device("cpu")}
-        like = Value(-1, dtype, tuple(shape))
-        result: Value = self.add(aten.full.default, (shape, fill), options, like)
-        return result
-
-    def needed_for(self, outputs: Sequence[Value]) -> tuple[list[Node], set[Value]]:
-        """The nodes that `outputs` depend on, and the values that those read."""
-        nodes = needed_nodes(self.nodes, outputs)
-        return nodes, {*outputs, *(value for node in nodes for value in node.operands)}
+        return self.add(aten.full.default, (shape, fill), options, Value(-1, dtype, tuple(shape)))
 
 
 def _frozen(tree: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch_lazy._torch.dispatch import aten
 from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.ir import Graph
-from torch_lazy.graph.node import Value, values_in
+from torch_lazy.graph.node import Value, needed_nodes, values_in
 from torch_lazy.lowering import checks, corrections, restating, scalars, views
 from torch_lazy.lowering.numbers import Numbers, Scalar
 from torch_lazy.lowering.views import Contents
@@ -211,8 +211,8 @@ class _Lowering:
         donors |= borrowed
         outputs = self._distinct([*outputs, *self.may_raise, *([] if ok is None else [ok])])
 
-        nodes, needed = b.needed_for(outputs)
-        needed.update(donors.values())
+        nodes = needed_nodes(b.nodes, outputs)
+        needed = {*outputs, *donors.values(), *(x for node in nodes for x in node.operands)}
         tensors = {slot: value for slot, value in self.inputs.items() if value in needed}
         vectors = {v: positions for v, positions in self.numbers.vectors.items() if v in needed}
         place = {value: i for i, value in enumerate(tensors.values())}

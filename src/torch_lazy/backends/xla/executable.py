@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from torch_lazy.backends.results import NotStarted
-from torch_lazy.backends.xla.layout import keep_channels_last
 from torch_lazy.backends.xla.lower import exact_numerics, run_nodes, type_of
 from torch_lazy.graph import Graph
 
@@ -25,7 +24,7 @@ def to_stablehlo(graph: Graph, device: Any) -> jax.stages.Lowered:
 
     def lazy_graph(*inputs: Array) -> list[Array]:
         arrays = dict(zip(graph.inputs, inputs, strict=True))
-        flags = run_nodes(list(keep_channels_last(graph.nodes)), arrays)
+        flags = run_nodes(graph.nodes, arrays)
         outputs = [arrays[graph.outputs[i]] for i in _output_order(graph)]
         return [*outputs, functools.reduce(jnp.logical_and, flags)] if flags else outputs
 

@@ -81,5 +81,4 @@ def _joined(b: Builder, rest: Value | None, terms: list[_Factors]) -> Value:
 
 def _stacked(b: Builder, matrices: list[Value]) -> Value:
     shape = sum(each.shape[0] for each in matrices), matrices[0].shape[1]
-    result: Value = b.add(aten.cat.default, (matrices,), {}, Value(-1, matrices[0].dtype, shape))
-    return result
+    return b.add(aten.cat.default, (matrices,), {}, Value(-1, matrices[0].dtype, shape))

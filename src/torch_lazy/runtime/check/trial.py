@@ -77,17 +77,16 @@ class Trial:
 
     def load(self, slot: int) -> torch.Tensor:
         """An input as it was. What the program writes is a new copy."""
-        return self._before.load(slot) if slot in self._before else self._read(self._inputs, slot)
+        if slot in self._before:
+            return self._before.load(slot)
+        return fetch(self._inputs[slot], self.program.layouts[slot])
 
     def step(self, instruction: Instruction, values: dict[int, Any]) -> None:
         run_instruction(instruction, self.program.layouts, values, self.numbers)
 
-    def _read(self, values: dict[int, Any], slot: int) -> torch.Tensor:
-        return fetch(values[slot], self.program.layouts[slot])
-
     def _save(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            self._before.put(slot, self._read(self._inputs, slot))
+            self._before.put(slot, self._inputs[slot])
             del self._inputs[slot]
 
     def _run_compiled(
@@ -97,7 +96,7 @@ class Trial:
         try:
             results, passed = compiled.try_on(run, execute)
             for slot in self.outputs if passed else ():
-                self._got.put(slot, self._read(results, slot))
+                self._got.put(slot, results[slot])
         finally:
             results = {}
             self._put_back(run, at_stake)

@@ -65,8 +65,7 @@ def complete(steps: Search, shows_fault: Callable[[Positions], bool]) -> Culprit
         while True:
             positions = steps.send(shows_fault(positions))
     except StopIteration as stop:
-        culprit: Culprit | None = stop.value
-        return culprit
+        return stop.value
 
 
 def part_of(request: Request, positions: Positions) -> tuple[Subprogram, Request]:

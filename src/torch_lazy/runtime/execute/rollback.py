@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from torch_lazy.runtime.execute.backend_data import fetch
 from torch_lazy.runtime.execute.out_of_memory import has_room_for
 from torch_lazy.runtime.execute.stash import Stash, memory_of
 from torch_lazy.trace.run import Run
@@ -54,7 +53,7 @@ class Backup:
         self._run, self._slots = run, slots
         self._stash = Stash(layouts)
         for slot in slots:
-            self._stash.put(slot, fetch(run.values[slot], layouts[slot]))
+            self._stash.put(slot, run.values[slot])
 
     def restore(self) -> None:
         values = self._run.for_write(self._slots)

@@ -95,10 +95,9 @@ class Compiled:
     def _take_sizes(self, program: Program, sizes: Sequence[int], constants: Any) -> None:
         self.sizes = sizes
         self._layouts, self._program_bytes = program.layouts, program.nbytes
+        others = len(self.plan.lowered.graph.outputs) - len(self._output_slots)
         self._output_types: list[Any] = [program.layouts[slot] for slot in self._output_slots]
-        self._output_types += [None] * (
-            len(self.plan.lowered.graph.outputs) - len(self._output_slots)
-        )
+        self._output_types += [None] * others
         self._guarded: dict[int, Any] = constants
         self._constants = self._pick_constants(constants)
 
@@ -133,11 +132,11 @@ class Compiled:
     def fits(self, run: Run) -> bool:
         """Whether the tape has this one's constants, and needs no result that it omits."""
         numbers = run.numbers
-        if self._pick_constants(numbers) != self._constants or not self._omitted.isdisjoint(
-            run.live
-        ):
-            return False
-        return all(same_number(numbers[i], value) for i, value in self._special)
+        return (
+            self._pick_constants(numbers) == self._constants
+            and self._omitted.isdisjoint(run.live)
+            and all(same_number(numbers[i], value) for i, value in self._special)
+        )
 
     def misfits(self, run: Run) -> tuple[set[int], set[int]]:
         """The positions of the constants that differ, and the omitted slots that are alive."""

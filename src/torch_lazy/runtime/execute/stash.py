@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_lazy.config import config
+from torch_lazy.runtime.execute.backend_data import fetch
 from torch_lazy.trace.storage.layout import HOST, Layout
 
 IN_MEMORY_BYTES = 16 << 20
@@ -36,9 +37,9 @@ class Stash:
     def __contains__(self, slot: int) -> bool:
         return slot in self._starts
 
-    def put(self, slot: int, data: torch.Tensor) -> None:
+    def put(self, slot: int, data: Any) -> None:
         start = self._file.seek(0, os.SEEK_END)
-        for piece in pieces_of(data):
+        for piece in pieces_of(fetch(data, self._layouts[slot])):
             on_host = piece.to(HOST)
             self._file.write(memory_of(on_host))
         self._file.flush()  # A full disk must show now, and not when the data is needed.

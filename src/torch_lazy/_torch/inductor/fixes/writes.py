@@ -13,6 +13,7 @@ from torch._inductor.fx_passes import reinplace
 from torch._inductor.scheduler import Scheduler
 
 from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.tensors import examples
 
 LARGE_TENSOR = 1 << 14
 
@@ -48,7 +49,7 @@ def _is_writable(write: Any) -> bool:
     if _changes_dtype(write.args[0]):
         return False
     target, extent = write.args[0].meta["val"], 1
-    steps = zip(_examples(target.stride()), _examples(target.shape), strict=True)
+    steps = zip(examples(target.stride()), examples(target.shape), strict=True)
     for stride, size in sorted(steps):
         if size > 1 and stride < extent:
             return False
@@ -63,13 +64,9 @@ def _changes_dtype(view: Any) -> bool:
     return view.target is aten.view.dtype
 
 
-def _examples(sizes: Any) -> list[int]:
-    return [x if isinstance(x, int) else x.node.hint for x in sizes]
-
-
 def _is_worth_it(scatter: torch.fx.Node) -> bool:
     """Inductor would rewrite a whole tensor under a mask, even for one row of a large one."""
-    is_large = math.prod(_examples(scatter.meta["val"].shape)) >= LARGE_TENSOR
+    is_large = math.prod(examples(scatter.meta["val"].shape)) >= LARGE_TENSOR
     return _is_writable(scatter) and (is_large or reinplace.should_reinplace_scatter(scatter))
 
 
