@@ -253,7 +253,7 @@ def test_wide_logits_overflow_in_their_targets_dtype():
 
 
 def test_a_store_that_would_overrun_its_buffer_fails_the_compile(monkeypatch):
-    monkeypatch.delitem(workarounds._TESTS, "aten::add")
+    monkeypatch.delitem(workarounds._FAULTS, "add")
     use("inductor")
     flags = (ramp(100) > 0).to(LAZY)
     with pytest.raises(Exception, match=r"static_assert\(fits"):
