@@ -89,10 +89,5 @@ def _fused_on_gpu(
             mask = padded.contiguous()[..., :length]
         mask = mask.expand(*query.shape[:3], length)
     inputs = (query, key, value, mask)
-    for_backward = torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in inputs
-    )
-    output: torch.Tensor = EFFICIENT_ATTENTION[0](
-        *inputs, for_backward, 0.0, is_causal, scale=scale
-    )[0]
-    return output
+    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    return EFFICIENT_ATTENTION[0](*inputs, needs_grad, 0.0, is_causal, scale=scale)[0]

@@ -31,9 +31,8 @@ def _deepcopy(tensor: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
     is_copied = id(tensor) in memo
     result: torch.Tensor = _stock_deepcopy(tensor, memo)
     # The CPU resolves conjugate and negative views into new memory too.
-    if not (
-        is_copied or storages.is_wrapper_subclass(tensor) or tensor.is_conj() or tensor.is_neg()
-    ):
+    is_resolved = tensor.is_conj() or tensor.is_neg()
+    if not (is_copied or is_resolved or storages.is_wrapper_subclass(tensor)):
         storage = copy.deepcopy(tensor.untyped_storage(), memo)
         with torch.no_grad():
             result.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -86,9 +86,8 @@ def _with_ordinal(op: Op) -> Kernel:
     composite = composite_kernel(op)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        return composite(
-            *map(_spelled_out, args), **{k: _spelled_out(v) for k, v in kwargs.items()}
-        )
+        keywords = {name: _spelled_out(value) for name, value in kwargs.items()}
+        return composite(*map(_spelled_out, args), **keywords)
 
     return kernel
 

@@ -36,10 +36,8 @@ class Checks:
         return self.b.call(aten.where.self, holds, value, self.b.full((), otherwise, value.dtype))
 
     def between(self, value: Value, low: float, high: float) -> Value:
-        above, below = (
-            self.b.call(aten.ge.Scalar, value, low),
-            self.b.call(aten.le.Scalar, value, high),
-        )
+        above = self.b.call(aten.ge.Scalar, value, low)
+        below = self.b.call(aten.le.Scalar, value, high)
         return self.b.call(aten.logical_and.default, above, below)
 
     def index(self, index: Value, low: int, size: int, ignored: int | None = None) -> Value:

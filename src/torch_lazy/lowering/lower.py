@@ -90,9 +90,8 @@ class _Lowering:
         signature = instruction.signature
         operands: list[Any] = []
         offsets: dict[int, int | Value] = {}
-        for i, (operand, slot) in enumerate(
-            zip(signature.operands, instruction.slots, strict=True)
-        ):
+        pairs = zip(signature.operands, instruction.slots, strict=True)
+        for i, (operand, slot) in enumerate(pairs):
             position = instruction.first_number + i
             if slot is not None:
                 # A view as long as its buffer has nowhere to move.
@@ -101,13 +100,9 @@ class _Lowering:
                 operands.append(views.read(self.b, self.contents[slot], operand, offsets[i]))
             elif operand is None:
                 operands.append(None)
-            elif operand.as_tensor:
-                operands.append(
-                    self.numbers.tensor(self.numbers.scalar(position), operand.as_tensor)
-                )
             else:
-                operands.append(self.numbers.scalar(position))
-
+                scalar, dtype = self.numbers.scalar(position), operand.as_tensor
+                operands.append(self.numbers.tensor(scalar, dtype) if dtype else scalar)
         call = functools.partial(self._call_functional, signature)
         if rule := corrections.RULES.get(signature.operator.family):
             made, written = rule(self.b, signature, operands, call)

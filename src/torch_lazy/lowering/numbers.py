@@ -58,9 +58,8 @@ class Numbers:
 
     def offset(self, position: int) -> int | Value:
         scalar = self.scalar(position)
-        return (
-            self.tensor(scalar, torch.int64) if self.has_varied(scalar) else self.constant(scalar)
-        )
+        has_varied = self.has_varied(scalar)
+        return self.tensor(scalar, torch.int64) if has_varied else self.constant(scalar)
 
 
 def _carrier(example: Any, dtype: torch.dtype) -> torch.dtype:

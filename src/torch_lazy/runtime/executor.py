@@ -53,9 +53,8 @@ class TensorInfo:
 
 def info_of(buffer: Buffer) -> TensorInfo:
     if buffer.info is None:
-        buffer.info = TensorInfo(
-            next(_ids), buffer.device, buffer.layout.dtype, buffer.layout.shape
-        )
+        layout = buffer.layout
+        buffer.info = TensorInfo(next(_ids), buffer.device, layout.dtype, layout.shape)
     return buffer.info
 
 

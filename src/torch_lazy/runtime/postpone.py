@@ -32,13 +32,9 @@ def postponing(state: DeviceState, wanted: Callable[[Buffer], bool]) -> Iterator
     needed = {slot for each in instructions for slot in each.slots}
     numbers = tape.numbers
     with bare_kernels(), no_overrides():
-        buffers = {
-            slot: Buffer(
-                program.layouts[slot], tape.device, host_copy(value, program.layouts[slot])
-            )
-            for slot, value in tape.inputs.items()
-            if slot in needed
-        }
+        inputs = {x: program.layouts[x] for x in tape.inputs if x in needed}
+        copies = {x: host_copy(tape.inputs[x], layout) for x, layout in inputs.items()}
+        buffers = {x: Buffer(layout, tape.device, copies[x]) for x, layout in inputs.items()}
     for slot, buffer in left_out.items():
         tape.put(slot, None)
         buffer.slot = -1

@@ -123,8 +123,10 @@ def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads, has_own_k
 
     torch.set_num_threads(threads)
     try:
-        for _ in range(80):
+        for trial in range(140):
             rows, inner, columns = r.choices(sizes, k=3)
+            if trial >= 80:  # As in decoding.
+                rows, inner = r.randint(1, 4), r.choice(sizes[-6:])
             a, b, out = matrix(rows, inner), matrix(inner, columns), matrix(rows, columns, False)
             a = r.choice([a, a, a[:1].expand(rows, inner)])
             bias = r.choice([None, matrix(1, columns, False)[0], matrix(rows, columns, False)])

@@ -82,11 +82,8 @@ class Signature:
             elif argument is None:
                 self.operands.append(None)
             else:
-                self.operands.append(
-                    Number(
-                        type(argument), operator.tensor_dtype_for(parameter, argument, arguments)
-                    )
-                )
+                as_tensor = operator.tensor_dtype_for(parameter, argument, arguments)
+                self.operands.append(Number(type(argument), as_tensor))
         count = 0
         for position, parameter in enumerate(operator.parameters):
             argument = arguments[position]
@@ -98,9 +95,8 @@ class Signature:
                 self.places.append((position, count))
                 count += 1
                 argument = None
-            self.arguments.append(
-                hardware.device if isinstance(argument, torch.device) else argument
-            )
+            is_device = isinstance(argument, torch.device)
+            self.arguments.append(hardware.device if is_device else argument)
 
     def bind(self, operands: list[Any]) -> list[Any]:
         """The op's arguments, given something to stand for each operand."""
@@ -151,9 +147,8 @@ class Signature:
         if family == "masked_fill":
             value = self.operands[2]
             return isinstance(value, Layout) and may_overflow(value.dtype, made[0].dtype)
-        return family in op_tables.CAN_FAIL or bool(
-            self.operator.named(self.arguments).get("check_errors")
-        )
+        checks_errors = self.operator.named(self.arguments).get("check_errors")
+        return family in op_tables.CAN_FAIL or bool(checks_errors)
 
 
 def value_range(dtype: torch.dtype) -> tuple[float, float] | None:

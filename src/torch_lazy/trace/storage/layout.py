@@ -141,10 +141,8 @@ class Layout:
         if data.dtype is self.dtype:
             view = data.as_strided(self.shape, self.stride, offset)
         else:
-            storage = data.untyped_storage()
-            view = data.new_empty(0, dtype=self.dtype).set_(
-                storage, offset, self.shape, self.stride
-            )
+            view = data.new_empty(0, dtype=self.dtype)
+            view.set_(data.untyped_storage(), offset, self.shape, self.stride)
         return set_lazy_bits(view, self.conj, self.neg) if self.conj or self.neg else view
 
     def conform(self, tensor: torch.Tensor) -> torch.Tensor:

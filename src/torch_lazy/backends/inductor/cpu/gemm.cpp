@@ -142,7 +142,27 @@ static void block(const Tile* shapes, Index rows, Index depth, Index columns, co
     }
 }
 
+// A linear layer on a few rows, as in decoding, is bound by memory. Packing would double its time.
+static void dots(Index rows, Index inner, Index columns, Matrix a, Matrix b, Matrix bias, Matrix c) {
+  for (Index j = 0; j < columns; j++)
+    for (Index i = 0; i < rows; i++) {
+      Vector sums[4] = {0.f, 0.f, 0.f, 0.f};
+      const float *x = a.at(i, 0), *y = b.at(0, j);
+      Index k = 0;
+      while (k + 4 * LANES <= inner)
+        for (Vector& sum : sums) {
+          __builtin_prefetch(y + k + 512);
+          sum = fmadd(Vector::loadu(x + k), Vector::loadu(y + k), sum), k += LANES;
+        }
+      float total = vec_reduce_all<float>(std::plus(), sums[0] + sums[1] + sums[2] + sums[3]);
+      for (; k < inner; k++) total += x[k] * y[k];
+      *c.at(i, j) = bias.data ? *bias.at(i, j) + total : total;
+    }
+}
+
 static void strip(Index rows, Index inner, Index columns, Matrix a, Matrix b, Matrix bias, Matrix c) {
+  if (rows <= 4 && inner >= 16 * LANES && a.column_step == 1 && b.row_step == 1)
+    return dots(rows, inner, columns, a, b, bias, c);
   thread_local std::unique_ptr<Packed> packed(new Packed);
   auto shapes = a.column_step == 1 ? tiles<PITCH, 1>(SHAPES) : tiles<1, TILE_ROWS>(SHAPES);
   Index passes = (inner - 1) / DEPTH + 1, even_depth = (inner - 1) / passes / LANES * LANES + LANES;

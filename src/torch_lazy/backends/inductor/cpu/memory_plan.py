@@ -4,7 +4,6 @@ malloc leaves holes between aligned blocks, which can take more memory than the 
 """
 
 import ast
-import math
 from dataclasses import dataclass, field
 
 import torch
@@ -91,9 +90,8 @@ def _block(statement: ast.Assign, arguments: list[ast.expr], time: int) -> _Bloc
     except ValueError:
         return None
     dtype = getattr(torch, ast.unparse(arguments[2]).removeprefix("torch."))
-    nbytes = (
-        math.ceil(allocator.extent_of(shape, stride) * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
-    )
+    nbytes = allocator.extent_of(shape, stride) * dtype.itemsize
+    nbytes += -nbytes % _ALIGNMENT
     if 0 in shape or nbytes >= OWN_MAPPING_BYTES:
         return None
     return _Block(statement, arguments, dtype, nbytes, time, time)
