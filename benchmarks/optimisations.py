@@ -52,9 +52,12 @@ def nothing(*_):
     return None
 
 
+BUILDING = "quick_probes", "quick_links", "whole_files"
+"""These patches change no code, and show only in a process that starts from empty caches."""
+
 SWITCHES = {
     **{name: without_pass(name) for name in backend.OPTIMISATIONS},
-    **{name: without_patch(name) for name in tuning.PATCHES},
+    **{name: without_patch(name) for name in tuning.PATCHES if name not in BUILDING},
     "index_propagation": replacing(CODEGEN, rewrites, _is_exact=nothing),
     "in_place_slices": replacing(CODEGEN, writes, LARGE_TENSOR=math.inf),
     "vector_math": replacing(LINKING, linking, _FUNCTION_CALL=re.compile("(?!)()()")),

@@ -56,6 +56,19 @@ def test_a_correctness_patch_that_does_not_fit_stops_the_compile(monkeypatch):
     assert torch.equal(x.cpu(), ramp(3).sin()) and not count("ExecuteCompiled")
 
 
+def test_a_build_that_is_cut_short_leaves_nothing_to_be_taken_for_finished(tuning, tmp_path):
+    from torch._inductor import cpp_builder
+
+    library = tmp_path / "a library.so"
+    with tuning.tuned():
+        with pytest.raises(Exception, match="C\\+\\+ compile error"):
+            command = f"sh -c 'echo half > \"$2\"; kill -9 $$' g++ -o '{library}'"
+            cpp_builder.run_compile_cmd(command, str(tmp_path))
+        assert not library.exists()
+        cpp_builder.run_compile_cmd(command.replace("kill -9 $$", ""), str(tmp_path))
+    assert library.read_text() == "half\n"
+
+
 def test_the_backends_text_has_the_generated_code(monkeypatch):
     from torch_lazy._torch.inductor import codegen
 

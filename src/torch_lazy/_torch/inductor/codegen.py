@@ -27,6 +27,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch_lazy._torch.inductor.fixes import arithmetic, images, loops, rewrites, tiles, writes
 from torch_lazy._torch.inductor.tuning import tuned
 
+_QUIET = "g0", "Wno-overflow"
+"""PyTorch's headers draw a thousand lines of warnings, which take a fifth of a small compile."""
+
+_LINKS_ALL = ("-Wl,--no-as-needed",)
+"""libtorch defines nothing itself, and some linkers would drop it."""
+
 
 @dataclass(frozen=True, slots=True)
 class Code:
@@ -54,7 +60,8 @@ def has_cpp_compiler() -> bool:
 
 def targets_avx() -> bool:
     """AVX2, or any of the kinds of AVX-512."""
-    return str(pick_vec_isa()).startswith("avx")
+    with compile_lock, tuned():
+        return str(pick_vec_isa()).startswith("avx")
 
 
 def generate(
@@ -127,10 +134,15 @@ def build_library(source: str) -> bytes:
     """Compile C++ with Inductor's flags and headers, and give the shared library."""
     # Eager's integers wrap, and C++ may take `x + 1 > x` for true. Unlike `extra_flags`, this also
     # reaches the precompiled header.
-    dialect = [*cpp_builder._get_cpp_std_cflag(), "fwrapv"]
-    with compile_lock, mock.patch.object(cpp_builder, "_get_cpp_std_cflag", lambda: dialect):
-        # It insists on an entry point of this name.
-        entry = CppPythonBindingsCodeCache.load_pybinding([], f"{source}\nvoid kernel() {{}}\n")
+    dialect = [*cpp_builder._get_cpp_std_cflag(), "fwrapv", *_QUIET]
+    # It insists on an entry point of this name.
+    source += "\nvoid kernel() {}\n"
+    with (
+        compile_lock,
+        tuned(),
+        mock.patch.object(cpp_builder, "_get_cpp_std_cflag", lambda: dialect),
+    ):
+        entry = CppPythonBindingsCodeCache.load_pybinding([], source, extra_flags=_LINKS_ALL)
     return Path(entry.__self__.__file__).read_bytes()
 
 

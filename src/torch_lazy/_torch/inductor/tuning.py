@@ -4,13 +4,17 @@ None changes an answer, so one that does not fit the installed torch is left out
 """
 
 import contextlib
+import os
 import pkgutil
+import shlex
+import subprocess
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch._inductor import cpp_builder
 from torch._inductor.codegen import cpp_utils
 
 _LARGE_BYTES = 1 << 19
@@ -116,6 +120,30 @@ def _one_dtype_table(handler: Any) -> Any:
     known = handler._instance
     rules = torch._inductor.utils.op_dtype_propagation_rules
     return known if known and rules.keys() <= vars(known).keys() else handler()
+
+
+@_patches("cpu_vec_isa:VecISA", "check_build")
+def _quick_probes(check_build: Any, isa: Any, code: str) -> bool:
+    """Only ask if the compiler takes the flags. Inductor builds libraries to find out, for 9 s."""
+    command = [cpp_builder.get_cpp_compiler(), *isa.build_arch_flags().split(), "-xc++", "-E"]
+    return not subprocess.run([*command, os.devnull], capture_output=True).returncode
+
+
+@_patches("cpp_builder", "_get_torch_related_args")
+def _quick_links(arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    """libtorch brings in the others at load time. Reading their symbols takes half a second."""
+    *folders, libraries = arguments(*args, **kwargs)
+    return *folders, [each for each in libraries if each not in ("torch_cpu", "torch_python")]
+
+
+@_patches("cpp_builder", "run_compile_cmd")
+def _whole_files(run: Any, command: str, *args: Any, **kwargs: Any) -> None:
+    """Exit kills a worker, and Inductor would take what that had half written for finished."""
+    words = shlex.split(command)
+    place = {word: i + 1 for i, word in enumerate(words)}["-o"]
+    target, words[place] = words[place], f"{words[place]}.draft"
+    run(shlex.join(words), *args, **kwargs)
+    os.replace(words[place], target)
 
 
 @_patches("codegen.cpp:CppScheduling", "ready_to_flush")
