@@ -40,6 +40,10 @@ class Backend(abc.ABC):
     """Set this to get one graph for many shapes. It has `symbols`, and a `Size` in place of each
     integer that varies. Its executable takes the symbols' values after the inputs."""
 
+    accepts_regions = False
+    """Set this to get a large graph's regions first, each as a graph: a layer that repeats comes
+    once. If the backend can be serialised, several workers may compile them at the same time."""
+
     def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
         """Whether what the compiler assumed of the symbols holds for these values."""
         return True

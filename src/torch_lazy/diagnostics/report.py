@@ -9,8 +9,9 @@ from torch_lazy.diagnostics import page
 from torch_lazy.diagnostics.difference import describe_new
 from torch_lazy.diagnostics.summary import Finding, Summary, counted, duration
 from torch_lazy.runtime import cuts, events
+from torch_lazy.runtime.cache.compile_state import CompileState
 from torch_lazy.runtime.cache.graphs import Entry
-from torch_lazy.runtime.compile import policy, queue
+from torch_lazy.runtime.compile import jobs, queue
 from torch_lazy.trace.storage.buffer import bytes_held
 from torch_lazy.trace.tape import lock
 
@@ -18,7 +19,6 @@ _FIXES_BY_CAUSE = {
     events.READ: "Read the value after the step, with add_step_closure, or keep it on the device.",
     events.LONG_TAPE: "Call mark_step() once in each iteration, for a smaller graph.",
     events.FLAG: "Ops run under the flags of their call. Set each flag once, before the loop.",
-    policy.DETERMINISTIC: 'Set config.compile = "blocking", which is deterministic.',
 }
 _FIXES = {
     "cut": "This op needs its operands' values. Move it to the start or the end of the step.",
@@ -32,6 +32,7 @@ _FIXES = {
     "mismatch": "Nothing: the results are right. Send the script to the compiler's makers.",
     "not checked": "Make room, in memory or in config.cache_dir's file system.",
 }
+_REGIONS = "Nothing: each region is compiled once, however often it is called."
 _UNTUNED = "Nothing: the results are right, but the code or its compile may be slower."
 
 
@@ -68,11 +69,15 @@ def explain() -> Report:
         now, entries = events.current, cuts.cache.entries()
         places, spans, seconds = dict(now.places), list(now.spans), now.seconds.copy()
         new_graphs = events.next_graph - now.first_graph
+        running = queue.running()
+        ran = {span.graph for span in spans}
+        graphs = [x for x in entries if x.number >= now.first_graph or x.number in ran]
+        regions = _regions(graphs, running)
 
     def total(*kinds: str) -> int:
         return sum(tally.count for (kind, _, _), tally in places.items() if kind in kinds)
 
-    findings = _new_graphs(entries, now.first_graph)
+    findings = _new_graphs(entries, now.first_graph) + regions
     findings += [_place(*key, tally) for key, tally in places.items()]
     findings += [
         Finding("untuned", f"torch {torch.__version__}", f"no {name} patch", (why,), 0.0, _UNTUNED)
@@ -90,13 +95,11 @@ def explain() -> Report:
         headline += f"; the cache has dropped {dropped:,} of the graphs, which are not shown"
     times = {
         "recording": seconds["recording"],
-        "compiling": seconds["compiling"],
+        "compiling": seconds["compiling"] + sum(running.values()),
         "running": seconds["compiled"] + seconds["interpreted"] + seconds["fallback"],
         "checking": seconds["checking"],
         "waiting": seconds["waiting"],
     }
-    ran = {span.graph for span in spans}
-    graphs = [x for x in entries if x.number >= now.first_graph or x.number in ran]
     return Report(headline, times, findings, graphs, spans)
 
 
@@ -122,6 +125,39 @@ def _new_graphs(entries: list[Entry], first: int) -> list[Finding]:
         )
         for (site, fix), members in groups.items()
     ]
+
+
+def _regions(graphs: list[Entry], running: dict[queue.Job, float]) -> list[Finding]:
+    """For the latest graph of each family that has repeated in regions."""
+    compiling = {x.compile_state: t for x, t in running.items() if isinstance(x, jobs.Job)}
+    latest = {x.family: x for x in sorted(graphs, key=lambda x: x.last_used) if x.schedule}
+    findings = []
+    for entry in (x for x in latest.values() if x.sightings > 1 or len(x.family.examples) > 1):
+        regions = entry.schedule.regions
+        details = [
+            f"{counted(len(x.lines), 'op')} from {x.lines[0]}, {counted(len(calls), 'call')}: "
+            f"{_state_of(x, compiling)}"
+            for x, calls in regions.items()
+        ]
+        details.append(f"the whole graph: {_state_of(entry, compiling)}")
+        summary = f"graph {entry.number} has {counted(len(regions), 'region')}"
+        seconds = sum(x.seconds for x in regions)
+        findings.append(
+            Finding("regions", entry.cut_site, summary, tuple(details), seconds, _REGIONS, True)
+        )
+    return findings
+
+
+def _state_of(entry: Entry, compiling: dict[CompileState, float]) -> str:
+    for each in (entry.compile_state, entry.family.compile_state):
+        if each in compiling:
+            return f"compiling for {duration(compiling[each])}"
+        if each.is_queued:
+            return "queued"
+    for code in entry.executables():
+        if not (code.verdict.is_wrong or code.speed_check.is_too_slow):
+            return f"compiled in {duration(code.seconds)}" if code.seconds else "loaded from disk"
+    return "not compiled"
 
 
 def _place(kind: str, cause: str, site: str, tally: events.Tally) -> Finding:

@@ -17,10 +17,10 @@ from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import allocator
-from torch_lazy.runtime import events
+from torch_lazy.runtime import events, regions
 from torch_lazy.runtime.cache.graphs import Entry, GraphCache
 from torch_lazy.runtime.check import first_run
-from torch_lazy.runtime.compile import jobs, policy, threads
+from torch_lazy.runtime.compile import jobs, policy, selection, threads
 from torch_lazy.runtime.execute import futures
 from torch_lazy.runtime.execute.backend_data import evict
 from torch_lazy.runtime.execute.cleanup import drop_poisoned_state
@@ -35,6 +35,9 @@ from torch_lazy.trace.source_lines import user_line
 from torch_lazy.trace.storage.buffer import Failure
 from torch_lazy.trace.tape import lock
 
+_Calls = list[tuple[Entry, Compiled]]
+"""The executables that produced a run's results, each with its graph or region."""
+
 OUT_OF_MEMORY = "its executable ran out of memory, so that run was interpreted"
 
 cache = GraphCache()
@@ -47,6 +50,7 @@ depth = 0
 
 _interpreted_runs = metrics.counter("ExecuteInterpreted")
 _compiled_runs = metrics.counter("ExecuteCompiled")
+_mixed_runs = metrics.counter("ExecuteMixed")
 _seed = 0
 _seeded: weakref.WeakSet[Backend] | None = None
 """The backends that have the user's latest seed, or None if there has been no seed."""
@@ -77,15 +81,16 @@ def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None
             afterwards = [observer(entry, run) for observer in observers]
             depth += 1
             try:
-                compiled = _run_somehow(entry, run, backend, executor)
+                calls = _run_somehow(entry, run, backend, executor)
             finally:
                 depth -= 1
-            _report(entry, cause, site, time.perf_counter() - start, compiled)
+            _report(entry, cause, site, time.perf_counter() - start, calls)
             for finish in filter(None, afterwards):
-                finish(compiled is not None)
-            if entry.trial is not None and backend is not None:
-                first_run.follow_up(entry, backend, executor)
-            _announce(entry, cause, site, compiled)
+                finish(bool(calls))
+            for each in (entry, *(entry.schedule.regions if entry.schedule else ())):
+                if each.trial is not None and backend is not None:
+                    first_run.follow_up(each, backend, executor)
+            _announce(entry, cause, site, calls)
 
 
 def raise_failure(state: DeviceState) -> None:
@@ -111,37 +116,60 @@ def raise_lack_of_memory(state: DeviceState) -> None:
         raise_failure(state)
 
 
-def _run_somehow(
-    entry: Entry, run: Run, backend: Backend | None, executor: Hooks
-) -> Compiled | None:
-    """Gives the executable that produced the results, if one did."""
+def _run_somehow(entry: Entry, run: Run, backend: Backend | None, executor: Hooks) -> _Calls:
     if backend is None:
         _interpret(entry, run)
-        return None
-    compiled = None
+        return []
+    compiled = in_regions = None
     try:
-        compiled = policy.executable_for(entry, run, backend, executor)
+        compiled = selection.executable_for(entry, run, backend, executor)
+        if compiled is None and regions.schedule_for(entry, run, backend):
+            in_regions = regions.RunInRegions(entry, run, backend, executor)
         start = time.perf_counter()
         has_run = compiled is not None and _run(compiled, entry, run, backend, executor)
     except Warning:
         raise  # The user has made warnings errors. The run is still to be done.
     except Exception as error:
-        _recover(error, entry, run, backend, compiled)
-        return None
+        if run.is_settled and not isinstance(error, InputsLost):
+            return []  # By a handler's cut.
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
+        failure = None if run.is_settled else _interpret(entry, run)
+        _report_fault(error, entry, backend, compiled, failure)
+        return []
+    if in_regions is not None:
+        return _run_in_regions(in_regions, entry, backend)
     if not has_run:
         _interpret(entry, run)
+    calls = [(entry, compiled)] if compiled and has_run else []
     if entry.trial is not None:  # Its time says nothing about either side.
-        return compiled if has_run and entry.trial[0].mismatch is None else None
+        return calls if entry.trial[0].mismatch is None else []
     is_one_whole_run = run.is_settled and (has_run or compiled is None)
     if is_one_whole_run and (entry.speed_check or entry.is_candidate):
         policy.after_run(entry, time.perf_counter() - start, backend, executor)
-    return compiled if has_run else None
+    return calls
 
 
-def _run(compiled: Compiled, entry: Entry, run: Run, backend: Backend, executor: Hooks) -> bool:
+def _run_in_regions(run: regions.RunInRegions, entry: Entry, backend: Backend) -> _Calls:
+    _pass_seed_to(backend)
+    run.run()
+    calls = run.compiled_calls
+    is_all = len(calls) == len(entry.schedule.calls)
+    (_compiled_runs if is_all else _mixed_runs if calls else _interpreted_runs).value += 1
+    if fault := run.fault:
+        _report_fault(fault.error, fault.region, backend, fault.compiled, run.failure)
+    run.note_costs()
+    return calls
+
+
+def _pass_seed_to(backend: Backend) -> None:
     if _seeded is not None and backend not in _seeded:
         backend.set_seed(_seed)
         _seeded.add(backend)
+
+
+def _run(compiled: Compiled, entry: Entry, run: Run, backend: Backend, executor: Hooks) -> bool:
+    _pass_seed_to(backend)
     is_checked = first_run.is_due(compiled, backend)
     span = events.span("checking" if is_checked else "compiled", entry.number)
     with span, HeldInterrupt(), bare_kernels(), no_overrides():
@@ -169,22 +197,21 @@ def _interpret(entry: Entry, run: Run) -> Failure | None:
         return interpret(entry.program, run, interrupt)
 
 
-def _recover(
-    error: Exception, entry: Entry, run: Run, backend: Backend, compiled: Compiled | None
+def _report_fault(
+    error: Exception,
+    entry: Entry,
+    backend: Backend,
+    compiled: Compiled | None,
+    failure: Failure | None,
 ) -> None:
-    """Compiling or running raised. Get the results from the interpreter, and then report it."""
+    """Compiling or running raised. The interpreter has since finished, with that `failure`."""
     is_shared = compiled is not None and compiled.plan.fit is not None
     compile_state = entry.family.compile_state if is_shared else entry.compile_state
     if isinstance(error, InputsLost):
         compile_state.give_up()
         raise error
-    if run.is_settled:
-        return  # By a handler's cut.
-    is_short = compiled is not None and is_out_of_memory(error)
-    if is_short:
-        traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
+    if is_short := compiled is not None and is_out_of_memory(error):
         events.note("not compiled", f"graph {entry.number}: {OUT_OF_MEMORY}", entry.cut_site)
-    failure = _interpret(entry, run)
     if is_short or (failure is not None and compiled is not None):
         return  # The machine or the data was at fault, not the backend.
     compile_state.give_up()
@@ -194,21 +221,21 @@ def _recover(
     jobs.warn_of_failure(error, config.backend, backend)
 
 
-def _report(entry: Entry, cause: str, site: str, seconds: float, compiled: Compiled | None) -> None:
+def _report(entry: Entry, cause: str, site: str, seconds: float, calls: _Calls) -> None:
     ops = len(entry.program.instructions)
-    how = "interpreted" if compiled is None else "compiled"
+    how = "compiled" if calls else "interpreted"
     events.logger.debug(
         "graph %d (%d ops) ran %s, cut by %s at %s", entry.number, ops, how, cause, site
     )
     metrics.sample("GraphSize", ops, unit="")
     events.note("cut", cause, site, seconds)
-    if compiled is None:
+    if not calls:
         entry.seconds += seconds
-    for name, line in _backend_fallbacks(entry, compiled):
+    for name, line in _backend_fallbacks(calls):
         events.note("backend fallback", name, line)
 
 
-def _announce(entry: Entry, cause: str, site: str, compiled: Compiled | None) -> None:
+def _announce(entry: Entry, cause: str, site: str, calls: _Calls) -> None:
     misfit, entry.misfit = entry.misfit, None
     if events.listeners:
         events.announce("cut", cause, site)
@@ -216,14 +243,16 @@ def _announce(entry: Entry, cause: str, site: str, compiled: Compiled | None) ->
             events.announce("new graph", str(entry.number), site)
         if misfit:
             events.announce("recompile", *misfit)
-        for name, line in _backend_fallbacks(entry, compiled):
+        for name, line in _backend_fallbacks(calls):
             events.announce("fallback", name, line)
 
 
-def _backend_fallbacks(entry: Entry, compiled: Compiled | None) -> list[tuple[str, str]]:
+def _backend_fallbacks(calls: _Calls) -> list[tuple[str, str]]:
+    return [x for entry, each in calls if each.left_over for x in _left_over(entry, each)]
+
+
+def _left_over(entry: Entry, compiled: Compiled) -> list[tuple[str, str]]:
     """The name of each op left to PyTorch, with a line that recorded one of its family."""
-    if compiled is None or not compiled.left_over:
-        return []
     if compiled.left_over_lines is None:
         lines = collections.defaultdict(list)
         for each, line in zip(entry.program.instructions, entry.lines, strict=True):

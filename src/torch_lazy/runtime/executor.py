@@ -16,7 +16,7 @@ from torch_lazy.graph import Graph
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import hardware
 from torch_lazy.runtime import cuts, events
-from torch_lazy.runtime.compile import policy, queue
+from torch_lazy.runtime.compile import policy, progress, queue
 from torch_lazy.runtime.execute import futures
 from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
 from torch_lazy.runtime.postpone import postponing
@@ -183,8 +183,8 @@ def wait_compiles() -> None:
             if queue.is_idle():
                 return
         start = time.perf_counter()
-        with events.span("waiting"):
-            queue.wait()
+        with events.span("waiting"), queue.lending_cores():
+            progress.wait_for_queue()
         for tape in [x.tape for x in list(states.values())]:  # The wait was no part of recording.
             tape.started = tape.started and tape.started + time.perf_counter() - start
 

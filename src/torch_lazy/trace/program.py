@@ -1,5 +1,6 @@
 """A tape's structure, decoded once per key."""
 
+import copy
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,21 +50,16 @@ class Program:
         """By slot."""
         self.inputs: list[int] = []
         changed: set[int] = set()
-        last_user: dict[int, Instruction] = {}
         layouts = self.layouts
         numbers = 0
         for signature, slots in self._decode(iter(code)):
             results = range(len(layouts), len(layouts) + len(signature.results))
             instruction = Instruction(signature, slots, numbers, results, [])
-            for slot in (*slots, *results):
-                if slot is not None:
-                    last_user[slot] = instruction
             changed.update(results, instruction.written)
             layouts += signature.results
             numbers += len(slots)
             self.instructions.append(instruction)
-        for slot, instruction in last_user.items():
-            instruction.last_uses.append(slot)
+        _note_last_uses(self.instructions)
         self.changed = sorted(changed)
         """The slots that the program makes or writes."""
         self.default_dtypes = {each.signature.default_dtype for each in self.instructions}
@@ -90,6 +86,16 @@ class Program:
             else:
                 yield item, [next(items) if isinstance(x, Layout) else None for x in item.operands]
 
+    def in_order(self, positions: Iterable[int]) -> "Program":
+        """The same ops, slots and numbers, with the instructions in another order."""
+        ordered = map(self.instructions.__getitem__, positions)
+        result = copy.copy(self)
+        result.instructions = [
+            Instruction(x.signature, x.slots, x.first_number, x.results, []) for x in ordered
+        ]
+        _note_last_uses(result.instructions)
+        return result
+
     def producers(self, slots: Iterable[int], before: int | None = None) -> list[Instruction]:
         """The instructions that these slots depend on, at the end or `before` an instruction."""
         needed = set(slots)
@@ -99,6 +105,13 @@ class Program:
                 kept.append(each)
                 needed.update(each.slots)
         return kept[::-1]
+
+
+def _note_last_uses(instructions: list[Instruction]) -> None:
+    last_user = {slot: each for each in instructions for slot in (*each.slots, *each.results)}
+    last_user.pop(None, None)
+    for slot, each in last_user.items():
+        each.last_uses.append(slot)
 
 
 def encode(

@@ -1,7 +1,6 @@
 """No step waits for a compiler, whatever becomes of the compile."""
 
 import functools
-import itertools
 import os
 import pickle
 import signal
@@ -11,7 +10,6 @@ import textwrap
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +20,7 @@ import torch_lazy
 from torch_lazy import config, explain, wait_compiles
 from torch_lazy._torch.pickling import dumps
 from torch_lazy.runtime import cuts
-from torch_lazy.runtime.compile import policy, queue, threads
+from torch_lazy.runtime.compile import policy, progress, queue, threads
 from torch_lazy.runtime.execute import speed_check
 from torch_lazy.runtime.execute.speed_check import SpeedCheck
 
@@ -48,7 +46,8 @@ def until(condition):
 def orders(tmp_path_factory):
     """One file for the module, since a worker keeps the variables that it started with."""
     path = tmp_path_factory.mktemp("portable") / "orders"
-    queue._queue.worker.stop()
+    for lane in queue._queue.lanes:
+        lane.worker.stop()
     os.environ["PORTABLE_ORDERS"] = str(path)
     yield path
     del os.environ["PORTABLE_ORDERS"]
@@ -118,11 +117,9 @@ def test_steps_go_on_while_a_compile_does_and_then_run_its_result(monkeypatch):
     assert (count("ExecuteCompiled"), count("BackendCompile")) == (2, 1)
 
 
-@pytest.mark.parametrize(("share", "while_compiling"), [(0.5, 2), (1.0, 3)])
-def test_a_contended_interpreter_leaves_the_compiler_a_core(share, while_compiling, monkeypatch):
-    clock = SimpleNamespace(perf_counter=itertools.count().__next__)
-    clock.thread_time = itertools.count(step=share).__next__
-    monkeypatch.setattr(threads, "time", clock)
+@pytest.mark.parametrize(("cores", "while_compiling"), [(3, 2), (4, 3)])
+def test_the_interpreter_leaves_the_compiler_a_core(cores, while_compiling, monkeypatch):
+    monkeypatch.setattr(queue, "cores", lambda: cores)
     monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", -1)
     seen, interpret, before = [], cuts.interpret, torch.get_num_threads()
     monkeypatch.setattr(
@@ -170,6 +167,40 @@ def test_the_costliest_graph_goes_first(monkeypatch):
     assert [graph.nodes[0].op.name() for graph in CheckingBackend.graphs] == [
         f"aten::{name}" for name in ("neg", "cos", "sin")
     ]
+
+
+def test_regions_compile_side_by_side_only_where_cores_are_spare(monkeypatch):
+    class Waiting:
+        priority, gate = 0, threading.Event()
+
+        def __init__(self, is_parallel):
+            self.is_parallel = is_parallel
+
+        def run(self):
+            assert self.gate.wait(120)
+
+    monkeypatch.setattr(queue, "cores", lambda: torch.get_num_threads() + 2)
+    for is_parallel in (True, True, True, False):
+        queue.submit(Waiting(is_parallel))
+    try:
+        until(lambda: len(queue.running()) == 2)
+        assert queue._queue.startable() is None
+        with queue.lending_cores():
+            until(lambda: len(queue.running()) == 3)
+            assert queue._queue.startable() is None and queue.length() == 4
+    finally:
+        Waiting.gate.set()
+
+
+def test_wait_compiles_shows_its_progress_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: Gated.gate.set() or True)
+    Gated.gate.clear()
+    install(Gated)
+    steps(2)
+    wait_compiles()
+    shown = capsys.readouterr().err
+    assert shown.startswith("\rtorch_lazy: 0 of 1 compiled") and shown.endswith("\r\x1b[K")
 
 
 def test_an_importable_backend_compiles_in_a_process_of_lower_priority(order):
@@ -268,19 +299,20 @@ def test_an_executable_that_only_met_a_busy_machine_is_kept(monkeypatch):
     assert not check.is_too_slow
 
 
-def test_deterministic_results_do_not_depend_on_a_compile():
+def test_deterministic_results_do_not_depend_on_when_a_compile_ends(monkeypatch):
     use("checking", compile="background")
-    steps(2)
-    wait_compiles()
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", 1e-3)
+    monkeypatch.setattr(policy, "SECONDS_PER_OP", 0)
     torch.use_deterministic_algorithms(True)
     try:
-        steps(3)
-        steps(3, torch.sin)
+        steps(50)  # By the clock they have earned a compile.
+        queue.wait()
+        assert count("BackendCompile") == 0
         wait_compiles()
+        steps(2)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, 0)
-    assert "deterministic algorithms are on" in str(explain())
+    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, 2)
 
 
 def test_inductor_never_compiles_beside_the_users_code():

@@ -61,6 +61,7 @@ _OPTIONS = {
 
 class InductorBackend(Backend):
     accepts_donations = True
+    accepts_regions = True
     accepts_sizes = True
 
     def supports(self, node: Node) -> bool:

@@ -39,6 +39,7 @@ class XlaBackend(Backend):
     """Its data is a JAX array, a NumPy vector of scalars, or a tensor whose dtype XLA lacks."""
 
     accepts_donations = True
+    accepts_regions = True
 
     @functools.cached_property
     def _devices(self) -> dict[Device, Any]:

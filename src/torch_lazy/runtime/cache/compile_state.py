@@ -16,6 +16,10 @@ class CompileState:
         self.is_queued = False
         self.cost = 0.0
         """The seconds of the interpreted runs since the last compile."""
+        self.spent = 0.0
+        """For a family: the seconds of all its runs that were not of one executable."""
+        self.remembered = 0.0
+        """For a family: the part of those that earlier processes spent."""
         self.rates: collections.deque[float] = collections.deque(maxlen=8)
         """The latest interpreted runs, in seconds for each unit of `Entry.work`."""
         self.static_compiles = 0

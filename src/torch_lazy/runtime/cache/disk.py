@@ -24,6 +24,8 @@ from torch_lazy.config import PACKAGE_DIR, VERSION, config
 from torch_lazy.memory import hardware
 
 _SUFFIX = ".executable"
+_COST_SUFFIX = ".cost"
+_COST_SECONDS = 30 * 24 * 3600
 _DRAFT_SUFFIX = ".draft"
 _DRAFT_SECONDS = 3600
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -48,9 +50,9 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def load(key: str) -> bytes | None:
+def load(key: str, suffix: str = _SUFFIX) -> bytes | None:
     try:
-        path = _checked(config.cache_dir) / f"{key}{_SUFFIX}"
+        path = _checked(config.cache_dir) / f"{key}{suffix}"
         entry = path.read_bytes()
     except OSError:
         return None
@@ -60,14 +62,14 @@ def load(key: str) -> bytes | None:
     return payload if hashlib.sha256(payload).digest() == digest else None
 
 
-def store(key: str, payload: bytes) -> None:
+def store(key: str, payload: bytes, suffix: str = _SUFFIX) -> None:
     try:
         folder = _folder()
         handle, draft = tempfile.mkstemp(_DRAFT_SUFFIX, dir=folder)
         try:
             with open(handle, "wb") as file:
                 file.write(hashlib.sha256(payload).digest() + payload)
-            os.replace(draft, folder / f"{key}{_SUFFIX}")
+            os.replace(draft, folder / f"{key}{suffix}")
         finally:
             Path(draft).unlink(missing_ok=True)
         _evict()
@@ -75,6 +77,15 @@ def store(key: str, payload: bytes) -> None:
         reason = error.strerror or error  # Without the file's name, so that it is said once.
         message = f"torch_lazy cannot use its disk cache in {config.cache_dir}: {reason}"
         warnings.warn(message, stacklevel=1)
+
+
+def load_cost(key: str) -> float:
+    """The seconds that processes have spent interpreting a family, as far as they stored them."""
+    return float(load(key, _COST_SUFFIX) or 0)
+
+
+def store_cost(key: str, seconds: float) -> None:
+    store(key, repr(seconds).encode(), _COST_SUFFIX)
 
 
 @contextlib.contextmanager
@@ -97,7 +108,7 @@ def sizes() -> list[int]:
 
 def clear() -> None:
     """Remove the entries, and nothing else that the folder may hold."""
-    for _, path in _files(_SUFFIX) + _files(_DRAFT_SUFFIX):
+    for _, path in _files(_SUFFIX) + _files(_COST_SUFFIX) + _files(_DRAFT_SUFFIX):
         path.unlink(missing_ok=True)
 
 
@@ -142,6 +153,8 @@ def _evict() -> None:
             path.unlink(missing_ok=True)
         else:
             total += status.st_size
-    for status, path in _files(_DRAFT_SUFFIX):
-        if status.st_mtime < time.time() - _DRAFT_SECONDS:  # Its writer was killed.
-            path.unlink(missing_ok=True)
+    # An old draft's writer was killed.
+    for suffix, seconds in ((_DRAFT_SUFFIX, _DRAFT_SECONDS), (_COST_SUFFIX, _COST_SECONDS)):
+        for status, path in _files(suffix):
+            if status.st_mtime < time.time() - seconds:
+                path.unlink(missing_ok=True)

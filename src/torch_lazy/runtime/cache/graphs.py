@@ -8,6 +8,7 @@ from typing import Any
 from torch_lazy import metrics
 from torch_lazy.lowering import templates
 from torch_lazy.lowering.plan import Example
+from torch_lazy.lowering.regions.outline import Outline
 from torch_lazy.runtime import events
 from torch_lazy.runtime.cache.compile_state import CompileState
 from torch_lazy.runtime.cache.profile import Profile
@@ -40,6 +41,7 @@ class Family:
         self.compile_states: dict[Any, CompileState] = {}
         self.examples: list[Example] = []
         """The first members, and the latest that nothing compiled would run."""
+        self.outline: Outline | None = None
 
     def observe(self, entry: "Entry") -> None:
         self.profile.absorb(entry.profile)
@@ -53,17 +55,26 @@ _families: weakref.WeakValueDictionary[Any, Family] = weakref.WeakValueDictionar
 
 
 class Entry:
-    """One key, and what has been learnt from its tapes."""
+    """One key, of a whole graph or of a region, and what has been learnt from its tapes."""
 
-    def __init__(self, code: Code, tape: Tape, executor_key: str, cut_site: str) -> None:
-        self.program = program = Program(code)
-        self.number = events.number_graph()
-        self.ordinal = tape.device.index
-        self.cut_site = cut_site
-        self.lines = source_lines.lines_along(
-            tape.root, (x.signature for x in program.instructions)
-        )
+    def __init__(
+        self,
+        program: Program,
+        lines: list[str],
+        number: int,
+        ordinal: int,
+        executor_key: str,
+        cut_site: str,
+        is_region: bool = False,
+    ) -> None:
+        self.program, self.ordinal, self.cut_site = program, ordinal, cut_site
+        self.lines = lines
         """The user's line for each instruction."""
+        self.number = number
+        """A region has that of the first graph that called it."""
+        self.is_region = is_region
+        self.schedule: Any = None
+        """Its regions, once it has run in them."""
         self.misfit: tuple[str, str] | None = None
         """Why the executable did not fit the present tape, and the line to blame."""
         self.speed_check: SpeedCheck | None = None
@@ -75,6 +86,8 @@ class Entry:
         self.seconds = 0.0
         """What it has cost to be new: its interpreted runs and its first compile."""
         self.sightings = 0
+        self.waited_at = 0
+        """The sighting at which the program last waited for its compile, if it has."""
         self.last_used = 0
         self.profile = Profile(program)
         self.compile_state = CompileState()
@@ -105,6 +118,10 @@ class Entry:
         return hash(tuple(each.signature.operator for each in self.program.instructions))
 
 
+regions: weakref.WeakValueDictionary[Any, Entry] = weakref.WeakValueDictionary()
+"""By key. Graphs share them, and one lasts as long as a graph that calls it."""
+
+
 def key_of(code: Code, executor_key: str) -> tuple[Any, ...]:
     """Every op, attribute, layout and wire, and which inputs alias: all that the code holds."""
     return executor_key, code
@@ -132,7 +149,10 @@ class GraphCache:
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1
-            entry = Entry(code, tape, executor_key, site)
+            program = Program(code)
+            lines = source_lines.lines_along(tape.root, (x.signature for x in program.instructions))
+            number = events.number_graph()
+            entry = Entry(program, lines, number, tape.device.index, executor_key, site)
             events.logger.info("graph %d is new, cut at %s", entry.number, site)
             self._make_room(len(entry.program.instructions))
             self._entries[key] = entry
@@ -161,3 +181,4 @@ class GraphCache:
         self._entries.clear()
         self._ops = 0
         _families.clear()
+        regions.clear()

@@ -34,7 +34,8 @@ _unfinished: set["Inquiry"] = set()
 class Inquiry:
     """A background job for each run of ops that is tried: compiled there, and run between cuts."""
 
-    cost = float("inf")
+    priority = float("inf")
+    is_parallel = False
 
     def __init__(self, entry: Entry, compiled: Compiled, trial: Trial, compiler: Compiler) -> None:
         self.entry, self.compiled, self.trial, self.compiler = entry, compiled, trial, compiler

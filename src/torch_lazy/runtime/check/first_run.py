@@ -9,7 +9,7 @@ from torch_lazy.runtime import events
 from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.check.blame import Inquiry
 from torch_lazy.runtime.check.trial import Trial
-from torch_lazy.runtime.compile import build, policy
+from torch_lazy.runtime.compile import build, selection
 from torch_lazy.runtime.execute.runner import Compiled
 from torch_lazy.runtime.hooks import Hooks
 from torch_lazy.trace.run import Run
@@ -33,6 +33,12 @@ def run_checked(compiled: Compiled, entry: Entry, run: Run, executor: Hooks) -> 
     return is_settled
 
 
+def has_finding(entry: Entry) -> bool:
+    """Whether `follow_up` has more to do than to note a pass."""
+    trial = entry.trial[0]
+    return trial.mismatch is not None or trial.obstacle is not None
+
+
 def follow_up(entry: Entry, backend: Backend, executor: Hooks) -> None:
     """Once the tape has run, since this may warn, raise or compile."""
     assert entry.trial is not None
@@ -40,7 +46,7 @@ def follow_up(entry: Entry, backend: Backend, executor: Hooks) -> None:
     verdict = compiled.verdict
     if trial.mismatch is not None:
         metrics.increment("CheckMismatch")
-        Inquiry(entry, compiled, trial, policy.compiler_for(backend, executor)).start()
+        Inquiry(entry, compiled, trial, selection.compiler_for(backend, executor)).start()
     elif trial.obstacle is not None:
         verdict.is_wrong = not trial.is_too_large_to_interpret
         outcome = "will be interpreted" if verdict.is_wrong else "runs compiled all the same"

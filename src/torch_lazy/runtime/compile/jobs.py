@@ -17,6 +17,7 @@ from torch_lazy.graph import Device
 from torch_lazy.lowering.plan import Example, Request
 from torch_lazy.runtime import events, faults
 from torch_lazy.runtime.cache import disk
+from torch_lazy.runtime.cache.compile_state import CompileState
 from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.compile import bisection, build
 from torch_lazy.runtime.compile.bisection import Culprit
@@ -30,6 +31,9 @@ STORED_VARIANTS = 8
 
 MAX_UNCOMPILED_OPS = 8
 """How many kinds of op one compile looks for, before the whole graph is left."""
+
+_START_UP_OPS = 50
+"""Starting a compile takes as long as compiling this many."""
 
 unavailable: weakref.WeakSet[Backend] = weakref.WeakSet()
 
@@ -51,10 +55,11 @@ class Job:
         self._seconds = 0.0
         self._uncompiled: list[tuple[int, str]] = []
         """Each instruction that the backend failed on, by position, and how."""
+        self.is_parallel = entry.is_region and compiler.factory is not None
 
     @property
-    def cost(self) -> float:
-        return self.compile_state.cost
+    def priority(self) -> float:
+        return priority_of(self.entry, self.compile_state)
 
     def run(self) -> None:
         start = time.perf_counter()
@@ -83,6 +88,15 @@ class Job:
                 leave_to_pytorch(entry, backend, culprit)
                 request = dataclasses.replace(request, left=left_in(entry, backend))
 
+    def run_here(self) -> None:
+        """Without the queue, but with its way of reporting a failure."""
+        try:
+            self.run()
+        except Exception as error:
+            self.finish(error)
+        else:
+            self.finish(None)
+
     def abandon(self) -> None:
         self.compile_state.is_queued = False
 
@@ -98,6 +112,7 @@ class Job:
             warn_of_failure(error, self.compiler.name, self.compiler.backend)
         else:
             assert self._compiled is not None
+            self._compiled.seconds = self._seconds
             compile_state.compiles_left -= 1
             kept = compile_state.compiled if self.symbolic else []
             compile_state.compiled = [*kept, self._compiled]
@@ -119,6 +134,11 @@ class Job:
             f"which is left to PyTorch: {reason}"
         )
         warnings.warn(message, faults.UncompiledOpWarning, stacklevel=1)
+
+
+def priority_of(entry: Entry, compile_state: CompileState) -> float:
+    """What doing without an executable has cost, for the size of its compile."""
+    return compile_state.cost / (_START_UP_OPS + len(entry.program.instructions))
 
 
 def _may_be_an_ops_fault(error: Exception) -> bool:

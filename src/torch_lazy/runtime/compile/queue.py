@@ -1,4 +1,4 @@
-"""The queue of background compiles. One runs at a time, and the costliest graph goes first."""
+"""The queue of background compiles, and the lanes that take them: the best gain goes first."""
 
 import atexit
 import collections
@@ -7,6 +7,7 @@ import ctypes
 import os
 import threading
 import time
+from collections.abc import Iterator
 from typing import Protocol
 
 import torch
@@ -17,13 +18,18 @@ from torch_lazy.config import config
 IDLE_SECONDS = 60
 """After this long without work, the worker gives its memory back."""
 
+MAX_LANES = 4
+"""Each one's worker takes about half a gigabyte."""
+
 _GRACE_SECONDS = 0.5
 
 
 class Job(Protocol):
+    is_parallel: bool
+    """Whether it may run beside other such jobs."""
+
     @property
-    def cost(self) -> float:
-        """What doing without it has cost so far."""
+    def priority(self) -> float: ...
 
     def run(self) -> None: ...
 
@@ -37,29 +43,59 @@ class Job(Protocol):
 class _Queue:
     def __init__(self) -> None:
         self.waiting: list[Job] = []
-        self.running: Job | None = None
+        self.running: dict[Job, float] = {}
+        """Each with the time at which it started."""
+        self.lanes: list[_Lane] = []
         self.threads = 1
         """PyTorch's count, as it was when the latest job came."""
+        self.waiters = 0
+        """How many threads have nothing to do but wait for the queue."""
         self.changed = threading.Condition()
+
+    def width(self) -> int:
+        spare = cores() - (0 if self.waiters else self.threads)
+        return max(1, min(spare, MAX_LANES))
+
+    def startable(self) -> Job | None:
+        job = max(self.waiting, key=lambda each: each.priority, default=None)
+        if job is None or not self.running:
+            return job
+        may_overlap = all(each.is_parallel for each in (job, *self.running))
+        return job if may_overlap and len(self.running) < self.width() else None
+
+    def open_lanes(self) -> None:
+        parallel = sum(each.is_parallel for each in (*self.waiting, *self.running))
+        while self.waiting and len(self.lanes) < max(1, min(parallel, self.width())):
+            self.lanes.append(lane := _Lane(self))
+            threading.Thread(target=lane.dispatch, name="compile queue", daemon=True).start()
+        self.changed.notify_all()
+
+
+class _Lane:
+    """Runs one job after another, with a worker of its own."""
+
+    def __init__(self, queue: _Queue) -> None:
+        self.queue = queue
         self.worker = worker.Worker()
-        self.dispatcher: threading.Thread | None = None
         self.compiler: threading.Thread | None = None
 
     def dispatch(self) -> None:
-        while job := self._next():
+        job = None
+        while job := self._next(job):
             ended.append((job, self._run_for_a_time(job)))
 
-    def _next(self) -> Job | None:
-        with self.changed:
-            self.running = None
-            self.changed.notify_all()
-            if not self.changed.wait_for(lambda: self.waiting, IDLE_SECONDS):
+    def _next(self, last: Job | None) -> Job | None:
+        queue = self.queue
+        with queue.changed:
+            if last is not None:
+                del queue.running[last]
+            queue.changed.notify_all()
+            if not (job := queue.changed.wait_for(queue.startable, IDLE_SECONDS)):
                 self.worker.stop()
-                self.dispatcher = None
+                queue.lanes.remove(self)
                 return None
-            job = max(self.waiting, key=lambda each: each.cost)
-            self.waiting.remove(job)
-            self.running = job
+            queue.waiting.remove(job)
+            queue.running[job] = time.perf_counter()
             return job
 
     def _run_for_a_time(self, job: Job) -> BaseException | None:
@@ -71,8 +107,8 @@ class _Queue:
         def run() -> None:
             worker.local.worker = own
             # A new thread takes the count of the moment, which `threads` may have lowered.
-            if torch.get_num_threads() != self.threads:
-                torch.set_num_threads(self.threads)
+            if torch.get_num_threads() != self.queue.threads:
+                torch.set_num_threads(self.queue.threads)
             try:
                 job.run()
                 outcome.append(None)
@@ -99,27 +135,51 @@ def submit(job: Job) -> None:
     with _queue.changed:
         _queue.threads = torch.get_num_threads()
         _queue.waiting.append(job)
-        _queue.changed.notify_all()
-        if _queue.dispatcher is None:
-            _queue.dispatcher = threading.Thread(
-                target=_queue.dispatch, name="compile queue", daemon=True
-            )
-            _queue.dispatcher.start()
+        _queue.open_lanes()
+
+
+def cores() -> int:
+    """This process's share of those that it may use. torchrun says how many ranks share them."""
+    return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+
+
+@contextlib.contextmanager
+def lending_cores() -> Iterator[None]:
+    """While the program only waits, workers may have its cores."""
+    with _queue.changed:
+        _queue.waiters += 1
+        _queue.open_lanes()
+    try:
+        yield
+    finally:
+        with _queue.changed:
+            _queue.waiters -= 1
 
 
 def is_compiling() -> bool:
-    return _queue.running is not None
+    return bool(_queue.running)
+
+
+def running() -> dict[Job, float]:
+    """The jobs that have started, each with its seconds so far."""
+    with _queue.changed:
+        return {job: time.perf_counter() - start for job, start in _queue.running.items()}
+
+
+def length() -> int:
+    with _queue.changed:
+        return len(_queue.waiting) + len(_queue.running)
 
 
 def is_idle() -> bool:
     with _queue.changed:
-        return not (_queue.waiting or _queue.running or ended)
+        return not (length() or ended)
 
 
 def wait(seconds: float | None = None) -> bool:
     """Gives whether the queue emptied in time."""
     with _queue.changed:
-        return _queue.changed.wait_for(lambda: not _queue.waiting and not _queue.running, seconds)
+        return _queue.changed.wait_for(lambda: not length(), seconds)
 
 
 def finish_ended() -> None:
@@ -141,17 +201,20 @@ def _abandon() -> None:
     """Python ends a daemon thread where it stands, which aborts the process if that is in C++."""
     with _queue.changed:
         _queue.waiting.clear()
-    _queue.worker.kill()
-    if _queue.compiler is not None:
-        _interrupt(_queue.compiler)
-    with contextlib.suppress(OSError):
-        _queue.worker.stop()
+        lanes = list(_queue.lanes)
+    for lane in lanes:
+        lane.worker.kill()
+        if lane.compiler is not None:
+            _interrupt(lane.compiler)
+        with contextlib.suppress(OSError):
+            lane.worker.stop()
 
 
 def _forget() -> None:
     global _queue
-    _queue.worker.disown()
-    for job in filter(None, [_queue.running, *_queue.waiting]):
+    for lane in _queue.lanes:
+        lane.worker.disown()
+    for job in [*_queue.running, *_queue.waiting]:
         job.abandon()
     _queue = _Queue()
 

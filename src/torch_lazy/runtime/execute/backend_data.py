@@ -1,5 +1,6 @@
 """Data that lives in a backend."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,10 +33,15 @@ def host_copy(data: Any, layout: Layout) -> Any:
     return copy_to_host(data, layout) if isinstance(data, torch.Tensor | BackendData) else data
 
 
-def evict(values: dict[int, Any], layouts: list[Layout], keep: Backend | None = None) -> None:
-    """Bring a tape's inputs to the host, but for those in the backend to `keep`."""
-    if BackendData not in map(type, values.values()):
+def evict(
+    values: dict[int, Any],
+    layouts: list[Layout],
+    keep: Backend | None = None,
+    only: Iterable[int] | None = None,
+) -> None:
+    """Bring a run's values to the host, but for those in the backend to `keep`."""
+    if only is None and BackendData not in map(type, values.values()):
         return
-    for slot, value in values.items():
-        if value.__class__ is BackendData and value.backend is not keep:
+    for slot in values if only is None else only:
+        if (value := values[slot]).__class__ is BackendData and value.backend is not keep:
             values[slot] = copy_to_host(value, layouts[slot])

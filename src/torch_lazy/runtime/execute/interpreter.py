@@ -8,6 +8,7 @@ import torch
 
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime.execute import poison
+from torch_lazy.runtime.execute.backend_data import evict
 from torch_lazy.trace.ops.signature import Signature
 from torch_lazy.trace.program import Instruction, Program
 from torch_lazy.trace.run import Run
@@ -16,17 +17,25 @@ from torch_lazy.trace.storage.buffer import Failure
 from torch_lazy.trace.storage.layout import HOST, Layout
 
 
-def interpret(program: Program, run: Run, interrupt: HeldInterrupt) -> Failure | None:
+def interpret(
+    program: Program, run: Run, interrupt: HeldInterrupt | None, end: int | None = None
+) -> Failure | None:
     """Finish the run, and give its first failure.
 
-    After an interrupt it returns early, leaving the run unfinished.
+    It returns early after an interrupt, or at instruction `end`, unless an op has failed by then.
+    With an `end`, no input may be poisoned.
     """
-    instructions, values, live = program.instructions, run.for_write(program.changed), run.live
+    instructions, live = program.instructions, run.live
+    if end is None:
+        values, affected = run.for_write(program.changed), poison.first_affected(program, run)
+    else:
+        written = (slot for each in instructions[run.done : end] for slot in each.written)
+        values, affected = run.for_write(written), None
+    arrived = interrupt.arrived if interrupt else ()
     first: Failure | None = None
     skipped: dict[int, Failure] = {}
-    affected = poison.first_affected(program, run)
     while run.done < len(instructions):
-        if interrupt.arrived and first is None and affected is None:
+        if (arrived or run.done == end) and first is None and affected is None:
             return None
         if run.done == affected:
             skipped = poison.after_old_failures(program, run) | skipped
@@ -40,6 +49,7 @@ def interpret(program: Program, run: Run, interrupt: HeldInterrupt) -> Failure |
                 run_instruction(instruction, program.layouts, values, run.numbers)
             except Exception as error:
                 failure = _failure(error, instruction, run)
+                evict(run.for_write(program.changed), program.layouts)  # It now runs to the end.
                 poison.skip(instruction, run, failure)
                 skipped = poison.after_failure(program, run, failure) | skipped
         if failure is not None:

@@ -50,6 +50,8 @@ class Compiled:
         """`executables` are for `plan.graphs`. With symbolic sizes, only `sized_for` it can run."""
         self.plan = plan
         self.verdict = Verdict()
+        self.seconds = 0.0
+        """What this process spent on compiling it."""
         self.origin: tuple[str, bytes] | None = None
         """Its key in the disk cache, and the digest of what is stored there."""
         # A GPU runs on after a cut returns, so the cut's time says little about it.

@@ -1,0 +1,1 @@
+"""Dividing a program into calls of a few regions, so that what repeats is compiled once."""

@@ -1,0 +1,127 @@
+"""A run that goes region by region, each compiled or interpreted."""
+
+import time
+import traceback
+from dataclasses import dataclass
+
+from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.backends.base import Backend
+from torch_lazy.interrupts import HeldInterrupt
+from torch_lazy.memory import allocator, hardware
+from torch_lazy.runtime import events
+from torch_lazy.runtime.cache.graphs import Entry
+from torch_lazy.runtime.cache.schedule import Schedule, schedule_of
+from torch_lazy.runtime.check import first_run
+from torch_lazy.runtime.compile import policy, selection, threads
+from torch_lazy.runtime.execute.backend_data import evict
+from torch_lazy.runtime.execute.interpreter import interpret
+from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
+from torch_lazy.runtime.execute.part import Part
+from torch_lazy.runtime.execute.runner import Compiled
+from torch_lazy.runtime.hooks import Hooks
+from torch_lazy.trace.run import Run
+from torch_lazy.trace.storage.buffer import Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """What a region's executable raised."""
+
+    error: Exception
+    region: Entry
+    compiled: Compiled
+
+
+def schedule_for(entry: Entry, run: Run, backend: Backend) -> Schedule | None:
+    """CUDA graphs need the whole step. A cut that waits for the compiler gets no later tier."""
+    if not backend.accepts_regions or hardware.on_gpu or selection.waits_for(backend):
+        return None
+    return schedule_of(entry) if selection.may_run_compiled(entry, run, backend) else None
+
+
+class RunInRegions:
+    def __init__(self, entry: Entry, run: Run, backend: Backend, executor: Hooks) -> None:
+        """Chooses each region's executable. The entry must have its schedule."""
+        self._entry, self._run, self._backend, self._executor = entry, run, backend, executor
+        self._schedule: Schedule = entry.schedule
+        self._parts = [Part(run, call) for call, _ in self._schedule.calls]
+        self._chosen: dict[Entry, Compiled | None] = {}
+        for region, positions in self._schedule.regions.items():
+            parts = [self._parts[i] for i in positions]
+            self._chosen[region] = selection.executable_for_region(
+                region, entry, parts, backend, executor
+            )
+            entry.misfit, region.misfit = entry.misfit or region.misfit, None
+        self._seconds = dict.fromkeys(self._chosen, 0.0)
+        self.was_checked = False
+        self.compiled_calls: list[tuple[Entry, Compiled]] = []
+        self.fault: Fault | None = None
+        self.failure: Failure | None = None
+        """The first op that failed on its data."""
+
+    def run(self) -> None:
+        """After an interrupt it may return early, leaving the run to the interpreter."""
+        run, chosen = self._run, [*filter(None, self._chosen.values())]
+        self.was_checked = any(first_run.is_due(each, self._backend) for each in chosen)
+        kind = "checking" if self.was_checked else "compiled" if chosen else "interpreted"
+        with (
+            events.span(kind, self._entry.number),
+            HeldInterrupt() as interrupt,
+            threads.sharing_cores(),
+            bare_kernels(),
+            no_overrides(),
+        ):
+            if run.is_settled or run.done:  # By a handler's cut.
+                return
+            try:
+                self._call_each(interrupt)
+            except BaseException:
+                self._interpret_the_rest()  # No later cut could resume it in this order.
+                raise
+
+    def _call_each(self, interrupt: HeldInterrupt) -> None:
+        run, schedule = self._run, self._schedule
+        for (call, region), part in zip(schedule.calls, self._parts, strict=True):
+            start = time.perf_counter()
+            if not self._run_compiled(region, part) and self.fault is None:
+                allocator.release(region.program.nbytes)
+                inputs = [call.slots[i] for i in call.inputs]
+                evict(run.values, schedule.program.layouts, only=inputs)
+                may_stop = interrupt if call.end <= schedule.outline.unmoved else None
+                self.failure = interpret(schedule.program, run, may_stop, call.end)
+            self._seconds[region] += time.perf_counter() - start
+            if self.fault is not None:
+                return self._interpret_the_rest()
+            if run.is_settled or run.done < call.end:
+                return None
+        return run.settle()
+
+    def _run_compiled(self, region: Entry, part: Part) -> bool:
+        compiled = self._chosen[region]
+        if compiled is None or region.trial is not None:
+            return False
+        try:
+            with part:
+                if self.was_checked and first_run.is_due(compiled, self._backend):
+                    first_run.run_checked(compiled, region, part, self._executor)
+                else:
+                    compiled.run(part, self._executor.execute)
+        except Exception as error:
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
+            self.fault = Fault(error, region, compiled)
+            return False
+        if region.trial is not None and not first_run.has_finding(region):
+            first_run.follow_up(region, self._backend, self._executor)
+        if part.is_settled and region.trial is None:
+            self.compiled_calls.append((region, compiled))
+        return part.is_settled
+
+    def _interpret_the_rest(self) -> None:
+        if not self._run.is_settled:
+            evict(self._run.values, self._schedule.program.layouts)
+            self.failure = interpret(self._schedule.program, self._run, None)
+
+    def note_costs(self) -> None:
+        if self._run.is_settled and not (self.was_checked or self.fault or self.failure):
+            policy.after_regions(self._entry, self._seconds, self._backend, self._executor)
