@@ -58,6 +58,7 @@ sweep-alarms: .venv/has-dev
 bench: .venv/has-dev
 	$(BIN)/python benchmarks/speed.py --device-type $(DEVICE_TYPE) $(ARGS)
 	$(BIN)/python benchmarks/waiting.py
+	$(BIN)/python benchmarks/warm_up.py
 	$(BIN)/python benchmarks/recording.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/ddp.py

@@ -20,6 +20,20 @@ def distilgpt2(scale):
     return Workload(Output(model, ("input_ids", "labels"), "loss"), next_batch, optimizer)
 
 
+def bert_base(scale):
+    """Fine-tuning a classifier."""
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        "google-bert/bert-base-uncased"
+    )
+
+    def next_batch():
+        batch = scaled(2, scale)
+        return torch.randint(1000, 20000, (batch, 64)), torch.randint(2, (batch,))
+
+    optimizer = functools.partial(torch.optim.AdamW, lr=2e-5)
+    return Workload(Output(model, ("input_ids", "labels"), "loss"), next_batch, optimizer)
+
+
 def resnet50(scale):
     """Classifying one image."""
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
@@ -44,4 +58,4 @@ def minilm(scale):
     return Workload(Embedder(), lambda: (torch.randint(1000, 20000, (scaled(4, scale), 32)),))
 
 
-PRETRAINED = {each.__name__: each for each in (distilgpt2, resnet50, minilm)}
+PRETRAINED = {each.__name__: each for each in (distilgpt2, bert_base, resnet50, minilm)}

@@ -85,7 +85,7 @@ class Output(nn.Module):
         return self.model(**dict(zip(self.arguments, inputs, strict=True)))[self.output]
 
 
-def llama(scale):
+def llama(scale, layers=2):
     import transformers
 
     batch, length, vocabulary = scaled(4, scale), 64, 4096
@@ -93,7 +93,7 @@ def llama(scale):
         vocab_size=vocabulary,
         hidden_size=256,
         intermediate_size=688,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=8,
         num_key_value_heads=4,
         use_cache=False,

@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 # With the `kernels` package installed, transformers rejects devices that it does not know.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
@@ -17,20 +18,27 @@ from tqdm import tqdm
 
 import torch_lazy
 
-WARM_UP = 3
-"""The first steps, which are interpreted, are left out of the medians."""
+
+class Step(NamedTuple):
+    loss: float
+    seconds: float
+    is_compiled: bool
 
 
-def train(model, batches: torch.Tensor, device: str) -> tuple[list[float], list[float]]:
-    """The same loop for both devices. Gives each step's loss and its seconds."""
+def runs_not_compiled() -> list[int | None]:
+    return [torch_lazy.metrics.counter_value(x) for x in ("ExecuteInterpreted", "ExecuteMixed")]
+
+
+def train(model, batches: torch.Tensor, device: str) -> list[Step]:
+    """The same loop for both devices. It never waits for the compiler."""
     torch.manual_seed(0)
     model.to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
-    losses, seconds = [], []
+    steps = []
     progress = tqdm(batches, desc=f"{device:>4}", unit="step")
     for batch in progress:
-        start = time.perf_counter()
+        start, before = time.perf_counter(), runs_not_compiled()
         batch = batch.to(device)
         loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
@@ -39,28 +47,27 @@ def train(model, batches: torch.Tensor, device: str) -> tuple[list[float], list[
         schedule.step()
         optimizer.zero_grad()
         torch_lazy.mark_step()
-        losses.append(loss.item())
-        seconds.append(time.perf_counter() - start)
-        progress.set_postfix(loss=f"{losses[-1]:.3f}")
-        if len(losses) == WARM_UP < len(batches):
-            # A real run would carry on meanwhile, but this one would end before the compile does.
-            torch_lazy.wait_compiles()
-    return losses, seconds
+        steps.append(Step(loss.item(), time.perf_counter() - start, runs_not_compiled() == before))
+        progress.set_postfix(loss=f"{steps[-1].loss:.3f}")
+    return steps
 
 
-def report(lazy: tuple[list[float], list[float]], eager: tuple[list[float], list[float]]) -> None:
+def report(lazy: list[Step], eager: list[Step]) -> None:
     print(f"\n{'step':>4} {'lazy loss':>11} {'eager loss':>11} {'lazy ms':>9} {'eager ms':>9}")
-    for step, (loss, seconds, eager_loss, eager_seconds) in enumerate(
-        zip(*lazy, *eager, strict=True), 1
-    ):
-        times = f"{seconds * 1e3:>9.0f} {eager_seconds * 1e3:>9.0f}"
-        print(f"{step:>4} {loss:>11.5f} {eager_loss:>11.5f} {times}")
-    if len(lazy[1]) > WARM_UP:
-        ours, theirs = (statistics.median(seconds[WARM_UP:]) for _, seconds in (lazy, eager))
+    for number, (ours, theirs) in enumerate(zip(lazy, eager, strict=True), 1):
+        times = f"{ours.seconds * 1e3:>9.0f} {theirs.seconds * 1e3:>9.0f}"
+        state = "  compiled" * ours.is_compiled
+        print(f"{number:>4} {ours.loss:>11.5f} {theirs.loss:>11.5f} {times}{state}")
+    ours, theirs = (sum(each.seconds for each in steps) for steps in (lazy, eager))
+    print(f"\nIn all: lazy {ours:.1f} s, eager {theirs:.1f} s")
+    if compiled := [each for each in lazy if each.is_compiled]:
+        ours, theirs = (statistics.median(x.seconds for x in steps) for steps in (compiled, eager))
         print(
-            f"\nMedian step after the first {WARM_UP}: lazy {ours * 1e3:.0f} ms, "
-            f"eager {theirs * 1e3:.0f} ms ({theirs / ours:.2f} times as fast)"
+            f"Median step: compiled {ours * 1e3:.0f} ms, eager {theirs * 1e3:.0f} ms "
+            f"({theirs / ours:.2f} times as fast)"
         )
+    else:
+        print("The run ended before the compiles did. Run it again, or with more --steps.")
     count = torch_lazy.metrics.counter_value
     fallbacks = {
         name: count(name)
@@ -85,7 +92,7 @@ def main() -> None:
     parser.add_argument(
         "--text", type=Path, default=Path(__file__).with_name("lighthouse.txt"), help="a UTF-8 file"
     )
-    parser.add_argument("--steps", type=positive, default=20)
+    parser.add_argument("--steps", type=positive, default=60)
     parser.add_argument("--batch-size", type=positive, default=2)
     parser.add_argument("--length", type=positive, default=64, help="tokens in each sequence")
     args = parser.parse_args()
@@ -109,8 +116,6 @@ def main() -> None:
     ]
 
     eager = train(copy.deepcopy(model), batches, "cpu")
-    if args.steps > WARM_UP:
-        print("After three steps the lazy run waits for its compile, which can take a minute.")
     report(train(model, batches, "lazy"), eager)
 
 

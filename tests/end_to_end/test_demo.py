@@ -31,8 +31,9 @@ def demo(tmp_path, monkeypatch):
     return run
 
 
-def test_it_prints_equal_losses_and_the_counts(demo, capsys):
-    use("checking", compile="background")
+@pytest.mark.parametrize(("compile", "compiles"), [("background", 0), ("blocking", 2)])
+def test_it_prints_equal_losses_and_the_counts(demo, capsys, compile, compiles):
+    use("checking", compile=compile)
     demo("--steps", "5", "--length", "8")
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines if line[:4].strip().isdigit()]
@@ -40,15 +41,8 @@ def test_it_prints_equal_losses_and_the_counts(demo, capsys):
     assert [float(row[1]) for row in rows] == pytest.approx(
         [float(row[2]) for row in rows], abs=1e-4
     )
-    assert lines[-2:] == ["Distinct graphs: 2; compiled: 1", "Fallbacks: 0"]
-
-
-def test_it_waits_for_no_compile_that_no_step_would_use(demo, capsys):
-    use("checking", compile="background")
-    demo("--steps", "3", "--length", "9")
-    out = capsys.readouterr().out
-    assert "compiled: 0" in out
-    assert "waits" not in out
+    assert lines[-2:] == [f"Distinct graphs: 2; compiled: {compiles}", "Fallbacks: 0"]
+    assert ("times as fast" if compiles else "ended before the compiles") in lines[-3]
 
 
 @pytest.mark.parametrize(
