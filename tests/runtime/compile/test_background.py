@@ -20,7 +20,7 @@ import torch_lazy
 from torch_lazy import config, explain, wait_compiles
 from torch_lazy._torch.pickling import dumps
 from torch_lazy.runtime import cuts
-from torch_lazy.runtime.compile import policy, progress, queue, threads
+from torch_lazy.runtime.compile import policy, progress, queue
 from torch_lazy.runtime.execute import speed_check
 from torch_lazy.runtime.execute.speed_check import SpeedCheck
 
@@ -273,7 +273,7 @@ def test_a_compile_on_a_thread_runs_out_of_time_too(monkeypatch):
 
 @pytest.mark.parametrize("is_contended", [False, True])
 def test_a_slower_executable_is_dropped_unless_a_compile_contends(is_contended, monkeypatch):
-    monkeypatch.setattr(threads, "is_contended", lambda: is_contended)
+    monkeypatch.setattr(policy, "threads", SimpleNamespace(is_contended=lambda: is_contended))
 
     class Slow(torch_lazy.Backend):
         def compile(self, graph):
