@@ -33,35 +33,33 @@ DECODERS = {f"llama_{n}": functools.partial(llama, layers=n) for n in (*DEPTHS, 
 ALL = WORKLOADS | PRETRAINED | DECODERS
 FINE_TUNING_SECONDS, SHORT_SECONDS, SHORT_RUNS = 90, 20, 5
 STEADY_ROUNDS = 8
+KINDS_OF_CUT = "ExecuteCompiled", "ExecuteMixed", "ExecuteInterpreted"
 
 
 def stepper(system_name, workload_name):
-    """The system, and a function that takes a step and says whether that was wholly compiled."""
+    """The system, and a function that takes a step and counts its cuts of each kind."""
     system = SYSTEMS[system_name]("cpu")
     torch.manual_seed(0)
     workload = ALL[workload_name](1)
     step = system.step_function(workload)
 
-    def others():
-        counters = speed_worker.our_counters()
-        return counters.get("ExecuteInterpreted", 0) + counters.get("ExecuteMixed", 0)
-
     def take_step():
-        before = others()
+        before = speed_worker.our_counters()
         step(*workload.next_batch())
-        return others() == before
+        after = speed_worker.our_counters()
+        return [after.get(name, 0) - before.get(name, 0) for name in KINDS_OF_CUT]
 
     return system, take_step
 
 
 def train(system_name, workload_name, seconds):
-    """When each step ended, and the first step from which all were compiled."""
+    """When each step ended, and its cuts."""
     _, take_step = stepper(system_name, workload_name)
-    start, ends, first = time.perf_counter(), [0.0], 0
+    start, ends, cuts = time.perf_counter(), [0.0], []
     while ends[-1] < float(seconds):
-        first = first if take_step() else len(ends)
+        cuts.append(take_step())
         ends.append(time.perf_counter() - start)
-    return {"ends": ends, "first_compiled": first + 1 if first + 1 < len(ends) else None}
+    return {"ends": ends, "cuts": cuts}
 
 
 def reach_compiled(system_name, workload_name):
@@ -72,7 +70,7 @@ def reach_compiled(system_name, workload_name):
     waiting = time.perf_counter()
     system.wait_compiles()
     waited = time.perf_counter() - waiting
-    assert take_step(), "the step after the wait was not compiled"
+    assert not any(take_step()[1:]), "the step after the wait was not wholly compiled"
     return {"total": time.perf_counter() - start, "wait": waited}
 
 
@@ -107,9 +105,11 @@ def in_new_process(function, *args, caches=None):
 
 
 def compiled_from(run):
-    if (step := run["first_compiled"]) is None:
-        return "not compiled"
-    return f"compiled from step {step}, at {run['ends'][step - 1]:.0f} s"
+    """How the last step ran, and since when the steps have run so."""
+    last = run["cuts"][-1]
+    step = max((i + 1 for i, each in enumerate(run["cuts"]) if each != last), default=0)
+    how = "{} compiled, {} mixed and {} interpreted".format(*last)
+    return f"cuts {how} from step {step + 1}, at {run['ends'][step]:.0f} s"
 
 
 def depth(args):

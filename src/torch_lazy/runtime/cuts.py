@@ -152,7 +152,8 @@ def _run_somehow(entry: Entry, run: Run, backend: Backend | None, executor: Hook
 
 def _run_in_regions(run: regions.RunInRegions, entry: Entry, backend: Backend) -> _Calls:
     _pass_seed_to(backend)
-    run.run()
+    if not run.run():
+        return []
     calls = run.compiled_calls
     is_all = len(calls) == len(entry.schedule.calls)
     (_compiled_runs if is_all else _mixed_runs if calls else _interpreted_runs).value += 1

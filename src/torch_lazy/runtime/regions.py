@@ -51,7 +51,7 @@ class RunInRegions:
             self._chosen[region] = selection.executable_for_region(
                 region, entry, parts, backend, executor
             )
-            entry.misfit, region.misfit = entry.misfit or region.misfit, None
+            entry.misfit = entry.misfit or region.misfit
         self._seconds = dict.fromkeys(self._chosen, 0.0)
         self.was_checked = False
         self.compiled_calls: list[tuple[Entry, Compiled]] = []
@@ -59,8 +59,8 @@ class RunInRegions:
         self.failure: Failure | None = None
         """The first op that failed on its data."""
 
-    def run(self) -> None:
-        """After an interrupt it may return early, leaving the run to the interpreter."""
+    def run(self) -> bool:
+        """False if a signal's handler has cut first. An interrupt may leave the run unfinished."""
         run, chosen = self._run, [*filter(None, self._chosen.values())]
         self.was_checked = any(first_run.is_due(each, self._backend) for each in chosen)
         kind = "checking" if self.was_checked else "compiled" if chosen else "interpreted"
@@ -71,13 +71,14 @@ class RunInRegions:
             bare_kernels(),
             no_overrides(),
         ):
-            if run.is_settled or run.done:  # By a handler's cut.
-                return
+            if run.is_settled or run.done:
+                return False
             try:
                 self._call_each(interrupt)
             except BaseException:
                 self._interpret_the_rest()  # No later cut could resume it in this order.
                 raise
+        return True
 
     def _call_each(self, interrupt: HeldInterrupt) -> None:
         run, schedule = self._run, self._schedule

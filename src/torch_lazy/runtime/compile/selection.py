@@ -63,7 +63,7 @@ def executable_for_region(
     region: Entry, caller: Entry, calls: Sequence[Run], backend: Backend, executor: Hooks
 ) -> Compiled | None:
     """The one that fits all of a run's calls of the region."""
-    region.speed_check, region.is_candidate = None, False
+    region.speed_check, region.is_candidate, region.misfit = None, False, None
     region.sightings += 1
     _take_setting(region, backend, executor)
     return _without_waiting(region, calls, may_swap(caller))
