@@ -17,7 +17,7 @@ from torch_lazy import config, explain, wait_compiles
 from torch_lazy.lowering.regions import regrouping, repeats
 from torch_lazy.runtime import cuts, regions
 from torch_lazy.runtime.compile import policy, queue, selection
-from torch_lazy.runtime.execute import speed_check
+from torch_lazy.runtime.execute import interpreter, speed_check
 
 aten = torch.ops.aten
 
@@ -278,6 +278,60 @@ def test_a_step_that_is_interrupted_between_regions_is_finished_by_the_next_cut(
     training.assert_same_weights()
 
 
+def in_rounds(device):
+    tensors = [(ramp(3) + i).to(device) for i in range(40)]
+    for turn in range(10):
+        for each in tensors:
+            each.mul_(0.5).add_(turn)
+    return tensors
+
+
+def test_a_run_that_stops_among_regrouped_ops_is_resumed_in_their_order(monkeypatch):
+    calls, evict = itertools.count(), regions.evict
+
+    def fifth_fails(*args, **kwargs):
+        if next(calls) == 4:
+            raise MemoryError
+        evict(*args, **kwargs)
+
+    monkeypatch.setattr(regions, "evict", fifth_fails)
+    tensors = in_rounds(LAZY)
+    with pytest.raises(MemoryError):
+        torch_lazy.mark_step()
+    assert_same(tensors, in_rounds(CPU))
+
+
+def test_when_memory_is_short_no_weight_is_written_before_the_update_has_allocated(monkeypatch):
+    training = Training(12)
+    for _, optimizer, _ in training.sides.values():
+        optimizer.param_groups[0]["weight_decay"] = 0
+    training.steps(2)
+    calls, call = itertools.count(), interpreter.call
+
+    def a_late_root_fails(signature, operands):
+        if signature.operator.name == "sqrt" and next(calls) == 25:
+            raise MemoryError
+        return call(signature, operands)
+
+    monkeypatch.setattr(interpreter, "call", a_late_root_fails)
+    monkeypatch.setattr(regions, "has_room_for", lambda nbytes: False)
+    with pytest.raises(MemoryError):
+        training.step(LAZY, *map(torch.clone, torch.randint(10, (2, 4))))
+    training.assert_same_weights()
+
+
+def test_a_graph_that_runs_once_is_not_compiled_for_its_repeats(monkeypatch):
+    install(type("Sized", (Regional,), {"accepts_sizes": True}))
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", -10)
+    tensors = [ramp(width).to(LAZY) for width in (3, 4, 5, 7)]
+    for each in tensors:
+        for _ in range(20):
+            each.copy_(each.cumsum(0).sin())
+    torch_lazy.mark_step()
+    queue.wait()
+    assert latest_graph().schedule and count("BackendCompile") == 0
+
+
 def test_a_long_run_earns_its_regions_and_then_the_whole_graph(monkeypatch):
     monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", 0)
     monkeypatch.setattr(policy, "SECONDS_PER_OP", 1e-9)
@@ -393,3 +447,19 @@ def test_xla_keeps_data_between_regions_and_shares_it_with_the_interpreter(monke
     with pytest.raises(IndexError):
         training.step(LAZY, torch.tensor([1, 2, 3, 10]), torch.tensor([1, 2, 3, 4]))
     training.assert_same_weights()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["clipped", "autocast"])
+def test_inductors_regions_pass_their_checks_and_take_any_batch_size(kind):
+    config.check = "first"
+    use("inductor", compile="background")
+    training = Training(6, kind, **({"rtol": 2e-2, "atol": 2e-2} if kind == "autocast" else {}))
+    for batch in (3, 3, 4, 7):
+        training.steps(1, batch)
+    wait_compiles()
+    torch_lazy.metrics.reset()
+    for batch in (9, 11, 13):
+        training.steps(1, batch)
+    training.assert_same_weights()
+    assert runs() == [3, 0, 0]

@@ -195,7 +195,7 @@ def _interpret(entry: Entry, run: Run) -> Failure | None:
         _interpreted_runs.value += 1
         allocator.release(entry.program.nbytes)
         evict(run.values, entry.program.layouts)
-        return interpret(entry.program, run, interrupt)
+        return interpret(run.reordered or entry.program, run, interrupt)
 
 
 def _report_fault(

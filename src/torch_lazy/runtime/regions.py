@@ -13,9 +13,10 @@ from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.cache.schedule import Schedule, schedule_of
 from torch_lazy.runtime.check import first_run
 from torch_lazy.runtime.compile import policy, selection, threads
+from torch_lazy.runtime.execute import rollback
 from torch_lazy.runtime.execute.backend_data import evict
 from torch_lazy.runtime.execute.interpreter import interpret
-from torch_lazy.runtime.execute.out_of_memory import is_out_of_memory
+from torch_lazy.runtime.execute.out_of_memory import has_room_for, is_out_of_memory
 from torch_lazy.runtime.execute.part import Part
 from torch_lazy.runtime.execute.runner import Compiled
 from torch_lazy.runtime.hooks import Hooks
@@ -53,6 +54,7 @@ class RunInRegions:
             )
             entry.misfit = entry.misfit or region.misfit
         self._seconds = dict.fromkeys(self._chosen, 0.0)
+        self._is_timed = True
         self.was_checked = False
         self.compiled_calls: list[tuple[Entry, Compiled]] = []
         self.fault: Fault | None = None
@@ -73,26 +75,27 @@ class RunInRegions:
         ):
             if run.is_settled or run.done:
                 return False
-            try:
-                self._call_each(interrupt)
-            except BaseException:
-                self._interpret_the_rest()  # No later cut could resume it in this order.
-                raise
+            self._call_each(interrupt)
         return True
 
     def _call_each(self, interrupt: HeldInterrupt) -> None:
         run, schedule = self._run, self._schedule
         for (call, region), part in zip(schedule.calls, self._parts, strict=True):
+            if call.end > schedule.outline.unmoved and run.reordered is None:
+                # As recorded, an optimizer allocates before it writes any weight.
+                if not has_room_for(schedule.moved_bytes + rollback.LEAST_ROOM):
+                    return self._interpret_the_rest(interrupt)
+                run.reordered = schedule.program
             start = time.perf_counter()
             if not self._run_compiled(region, part) and self.fault is None:
                 allocator.release(region.program.nbytes)
                 inputs = [call.slots[i] for i in call.inputs]
                 evict(run.values, schedule.program.layouts, only=inputs)
-                may_stop = interrupt if call.end <= schedule.outline.unmoved else None
-                self.failure = interpret(schedule.program, run, may_stop, call.end)
+                program = run.reordered or self._entry.program
+                self.failure = interpret(program, run, interrupt, call.end)
             self._seconds[region] += time.perf_counter() - start
             if self.fault is not None:
-                return self._interpret_the_rest()
+                return self._interpret_the_rest(interrupt)
             if run.is_settled or run.done < call.end:
                 return None
         return run.settle()
@@ -118,11 +121,12 @@ class RunInRegions:
             self.compiled_calls.append((region, compiled))
         return part.is_settled
 
-    def _interpret_the_rest(self) -> None:
-        if not self._run.is_settled:
-            evict(self._run.values, self._schedule.program.layouts)
-            self.failure = interpret(self._schedule.program, self._run, None)
+    def _interpret_the_rest(self, interrupt: HeldInterrupt) -> None:
+        run, program = self._run, self._run.reordered or self._entry.program
+        self._is_timed = False
+        evict(run.values, program.layouts)
+        self.failure = interpret(program, run, interrupt)
 
     def note_costs(self) -> None:
-        if self._run.is_settled and not (self.was_checked or self.fault or self.failure):
+        if self._run.is_settled and self._is_timed and not (self.was_checked or self.failure):
             policy.after_regions(self._entry, self._seconds, self._backend, self._executor)

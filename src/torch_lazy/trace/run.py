@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch_lazy.memory import weight_cache
+from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
 from torch_lazy.trace.tape import Tape
 
@@ -33,6 +34,8 @@ class Run:
         """By slot: the inputs' data, and then the results."""
         self.done = 0
         """How many ops the interpreter has run."""
+        self.reordered: Program | None = None
+        """Set once `done` counts in another order than the recorded one."""
         self.is_settled = False
         self.errors = errors
         self.unawaited = unawaited

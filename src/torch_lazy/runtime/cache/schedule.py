@@ -32,6 +32,9 @@ class Schedule:
             self.calls.append((call, region))
             self.regions.setdefault(region, []).append(position)
         self.distinct_ops = sum(len(each.program.instructions) for each in self.regions)
+        moved = (instructions[x] for i, x in enumerate(outline.order) if i != x)
+        self.moved_bytes = sum(x.nbytes for each in moved for x in each.signature.results)
+        """What the ops that run out of their recorded order allocate."""
 
     @functools.cached_property
     def program(self) -> Program:

@@ -63,6 +63,8 @@ def after_regions(
         _check_speed(region, seconds[region] / len(calls))
         if region.is_candidate:
             _add_cost(region, seconds[region] / len(calls), seconds[region])
+    if entry.sightings == 1 and len(entry.family.examples) < 2:
+        return None
     # All costs are in before the first job starts.
     for region in sorted(schedule.regions, key=lambda x: -jobs.priority_of(x, x.compile_state)):
         if region.is_candidate:

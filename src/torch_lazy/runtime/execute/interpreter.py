@@ -18,7 +18,7 @@ from torch_lazy.trace.storage.layout import HOST, Layout
 
 
 def interpret(
-    program: Program, run: Run, interrupt: HeldInterrupt | None, end: int | None = None
+    program: Program, run: Run, interrupt: HeldInterrupt, end: int | None = None
 ) -> Failure | None:
     """Finish the run, and give its first failure.
 
@@ -31,11 +31,10 @@ def interpret(
     else:
         written = (slot for each in instructions[run.done : end] for slot in each.written)
         values, affected = run.for_write(written), None
-    arrived = interrupt.arrived if interrupt else ()
     first: Failure | None = None
     skipped: dict[int, Failure] = {}
     while run.done < len(instructions):
-        if (arrived or run.done == end) and first is None and affected is None:
+        if (interrupt.arrived or run.done == end) and first is None and affected is None:
             return None
         if run.done == affected:
             skipped = poison.after_old_failures(program, run) | skipped
