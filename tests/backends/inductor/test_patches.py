@@ -23,6 +23,7 @@ def tuning():
 
     yield tuning
     unapplied_patches.clear()
+    tuning.unapplied.clear()
 
 
 def test_a_tuning_patch_that_does_not_fit_is_left_out_and_reported(tuning, monkeypatch):
@@ -35,11 +36,13 @@ def test_a_tuning_patch_that_does_not_fit_is_left_out_and_reported(tuning, monke
     monkeypatch.setitem(
         tuning.PATCHES, "changed", (selector, "select_tiling", with_an_old_signature)
     )
+    when_building = "cpp_builder", "_get_torch_related_args", lambda arguments: None
+    monkeypatch.setitem(tuning.PATCHES, "building", when_building)
     use("inductor")
     assert_matches_eager(lambda device: ramp(40).to(device).sin())
     assert count("ExecuteCompiled") == 1
     findings = [x.summary for x in torch_lazy.explain().findings if x.kind == "untuned"]
-    assert findings == ["no moved patch", "no renamed patch", "no changed patch"]
+    assert findings == [f"no {x} patch" for x in ("moved", "renamed", "changed", "building")]
     assert "old_name" in str(torch_lazy.explain())
 
 

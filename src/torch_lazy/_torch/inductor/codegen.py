@@ -42,8 +42,6 @@ class Code:
     """Globals that the module expects to be given."""
     guards: str
     """What it assumes of the symbols, as a Python expression in `L["t0"]`, `L["t1"]` and so on."""
-    unapplied: dict[str, str]
-    """The tuning patches that did not fit this torch, each with its error."""
 
 
 class _Generated(BaseException):
@@ -91,7 +89,7 @@ def generate(
             # It would hand back a graph without ops as it is.
             mock.patch.object(torch._dynamo.utils, "count_calls", lambda graph: 1),
             _fixed(),
-            tuned() as unapplied,
+            tuned(),
             torch._functorch.config.patch(enable_autograd_cache=False),
             tracing(TracingContext(mode)),
         ):
@@ -100,7 +98,7 @@ def generate(
             _on_a_roomy_stack(module, inputs, config_patches=options, decompositions=table)
     except _Generated as generated:
         guards = shapes.produce_guards_expression(symbols) if symbols else None
-        return Code(*generated.args, guards or "True", unapplied)  # type: ignore[call-arg]
+        return Code(*generated.args, guards or "True")  # type: ignore[call-arg]
     raise RuntimeError("Inductor generated no code")
 
 

@@ -28,21 +28,22 @@ _Patch = Callable[..., Any]
 PATCHES: dict[str, tuple[str, Any, _Patch]] = {}
 """By name: the class, module or table under `torch._inductor`, the entry in it, and the patch."""
 
+unapplied: dict[str, str] = {}
+"""The patches that this process has had to leave out, each with its error."""
+
 
 @contextlib.contextmanager
-def tuned() -> Iterator[dict[str, str]]:
-    """Gives the patches that have been left out so far, each with its error."""
-    unapplied: dict[str, str] = {}
+def tuned() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in PATCHES:
             try:
-                stack.enter_context(_applied(name, unapplied))
+                stack.enter_context(_applied(name))
             except _MISFITS as error:
                 unapplied[name] = repr(error)
-        yield unapplied
+        yield
 
 
-def _applied(name: str, unapplied: dict[str, str]) -> Any:
+def _applied(name: str) -> Any:
     path, entry, patch = PATCHES[name]
     owner = pkgutil.resolve_name(f"torch._inductor.{path}")
     as_usual = owner[entry] if isinstance(owner, dict) else getattr(owner, entry)

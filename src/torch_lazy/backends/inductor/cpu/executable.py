@@ -43,16 +43,17 @@ class Built:
     """Those of the graph's that it takes."""
     gemm_library: bytes | None
     unapplied: dict[str, str]
+    """The tuning patches that did not fit this torch, each with its error."""
 
 
 def build_library(code: "Code", graph: Graph) -> Built:
-    from torch_lazy._torch.inductor import codegen
+    from torch_lazy._torch.inductor import codegen, tuning
 
     python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
     bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
     library = None if cpp is None else codegen.build_library(cpp)
     gemm = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
-    rest = code.constants, code.guards, dict(graph.donations), gemm, code.unapplied
+    rest = code.constants, code.guards, dict(graph.donations), gemm, dict(tuning.unapplied)
     return Built(bytecode, library, kernels, *rest)
 
 

@@ -50,12 +50,13 @@ class Module:
 
 
 def build_module(code: "Code", graph: Graph) -> Module:
-    from torch_lazy._torch.inductor import codegen
+    from torch_lazy._torch.inductor import codegen, tuning
 
     with torch.cuda.device(graph.device.ordinal):
         # In a worker, this fills Triton's cache for the process that will run the kernels.
         codegen.load(code.source, code.constants, in_pool=True)
-    return Module(code.source, code.constants, code.guards, dict(graph.donations), code.unapplied)
+    rest = code.guards, dict(graph.donations), dict(tuning.unapplied)
+    return Module(code.source, code.constants, *rest)
 
 
 class TritonExecutable:
