@@ -29,6 +29,7 @@ test-slow: .venv/has-dev
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror src/torch_lazy/native/*.h src/torch_lazy/native/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

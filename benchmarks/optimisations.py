@@ -14,7 +14,6 @@ from torch_lazy.backends.inductor import backend
 from torch_lazy.backends.inductor.cpu import linking, matmul
 from torch_lazy.device import views
 from torch_lazy.memory import allocator
-from torch_lazy.trace.foreach import Batcher
 from torch_lazy.trace.ops import shape_inference
 from torch_lazy.trace.storage import pool
 
@@ -65,7 +64,6 @@ SWITCHES = {
     "gemm": replacing(RUNNING, matmul, _own_kernel=False, _chosen={}),
     "allocator": replacing(RUNNING, allocator, MIN_BYTES=math.inf),
     "shell_pool": replacing(RECORDING, pool, in_use=list),
-    "foreach_blocks": replacing(RECORDING, Batcher, record=nothing),
     "view_cache": replacing(RECORDING, views, _in_inference_mode=nothing),
     "shape_cache": replacing(RECORDING, shape_inference, rule_key_for=nothing),
     "control": Switch(RECORDING, contextlib.nullcontext),

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 
@@ -24,6 +25,7 @@ from turns import spread
 from workloads import llama
 
 import torch_lazy
+from torch_lazy.device import native_path
 
 TOKENS = 100
 TURNS = 5
@@ -131,6 +133,7 @@ RUNS = {
 
 def in_new_process(name, device, args):
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as inductors:
+        native_path.copy_library_to(Path(ours))
         caches = {"TORCH_LAZY_CACHE_DIR": ours, "TORCHINDUCTOR_CACHE_DIR": inductors}
         command = [sys.executable, __file__, name, "--model", args.model, "--serve", device]
         done = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, check=True)

@@ -14,6 +14,7 @@ os.environ["PYTHONWARNINGS"] = ",".join(
 import contextlib
 import gc
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,9 +24,13 @@ import torch_lazy
 from torch_lazy.backends.base import unapplied_patches
 from torch_lazy.graph import check
 from torch_lazy.graph.node import map_values
+from torch_lazy.native import build
 from torch_lazy.runtime import cuts
+from torch_lazy.runtime.cache import disk
 from torch_lazy.runtime.compile import policy, queue
-from torch_lazy.runtime.execute import speed_check
+from torch_lazy.runtime.execute import interpreter, speed_check
+
+USUAL_LIBRARY = f"{build.key()}{disk.LIBRARY_SUFFIX}"
 
 gc.set_threshold(100_000)  # Imports and compiles would spend a quarter of their time collecting.
 torch_lazy.register_backend("checking", CheckingBackend)
@@ -78,11 +83,24 @@ def compiled_results_are_seen():
     torch_lazy.config.check = os.environ.get("TORCH_LAZY_CHECK", "off")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def native_library(pytestconfig):
+    """Its file, which is kept between runs. Tests are on the native path unless that is off."""
+    if torch_lazy.config.native == "off":
+        return None
+    build.FLAGS += os.environ.get("NATIVE_FLAGS", "-Wall -Wextra -Werror").split()
+    torch_lazy.config.cache_dir = pytestconfig.cache.mkdir("native") / "cache"
+    torch_lazy.config.native = "on"
+    torch.empty(0, device="lazy")
+    return torch_lazy.config.cache_dir / f"{build.key()}{disk.LIBRARY_SUFFIX}"
+
+
 @pytest.fixture(autouse=True)
-def private_disk_cache(tmp_path_factory):
-    torch_lazy.config.cache_dir = os.environ["TORCH_LAZY_CACHE_DIR"] = str(
-        tmp_path_factory.mktemp("cache")
-    )
+def private_disk_cache(tmp_path_factory, native_library):
+    folder = tmp_path_factory.mktemp("cache")
+    torch_lazy.config.cache_dir = os.environ["TORCH_LAZY_CACHE_DIR"] = str(folder)
+    if native_library:  # For the processes that the test starts.
+        (folder / USUAL_LIBRARY).symlink_to(native_library)
 
 
 @pytest.fixture(autouse=True)
@@ -147,3 +165,23 @@ def get_ranks(tmp_path_factory):
 @pytest.fixture
 def ranks(get_ranks):
     return get_ranks()
+
+
+@pytest.fixture
+def native_setting(native_library):
+    """For a test that turns the native path off and on."""
+    if native_library is None:
+        pytest.skip("the native path is off")
+    yield
+    torch_lazy.config.native = "on"
+
+
+@pytest.fixture(params=["on", "off"], ids=["native", "python"])
+def both_paths(request, native_setting):
+    torch_lazy.config.native = request.param
+
+
+@pytest.fixture
+def python_interpreter(monkeypatch):
+    """For a test that hooks into the interpreter's loop. Recording stays as it is."""
+    monkeypatch.setattr(interpreter, "native", SimpleNamespace(is_on=False))

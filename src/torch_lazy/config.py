@@ -9,6 +9,8 @@ from typing import Any, Literal
 VERSION = "0.1.0"
 PACKAGE_DIR = Path(str(importlib.resources.files("torch_lazy")))
 
+NATIVE_CHOICES = "auto", "off", "on"
+
 _DEFAULTS: dict[str, Any] = {
     "backend": "inductor",
     "compile": "background",
@@ -18,6 +20,7 @@ _DEFAULTS: dict[str, Any] = {
     "cache_bytes": 2 << 30,
     "rng": "eager",
     "check": "first",
+    "native": "auto",
     "print_passes": False,
     "skip_passes": (),
 }
@@ -42,6 +45,8 @@ class Config:
     """Random numbers are drawn when recorded, by the hardware's generator, or in the graph."""
     check: Literal["first", "off", "on"]
     """Compare an executable's first run with the interpreter's, or none, or raise on any."""
+    native: Literal["auto", "off", "on"]
+    """Record and interpret in C++ where that can be built, or never, or raise where it cannot."""
     print_passes: bool
     """Print each graph that is compiled, after each of the backend's passes."""
     skip_passes: tuple[str, ...]
@@ -125,6 +130,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "cache_dir": _check_folder,
     "cache_bytes": lambda value: _check_amount("cache_bytes", "bytes", value),
     "check": lambda value: require_choice("check", value, ["first", "off", "on"]),
+    "native": lambda value: require_choice("native", value, NATIVE_CHOICES),
     "print_passes": lambda value: require_choice("print_passes", value, [False, True, "0", "1"]),
     "rng": lambda value: require_choice("rng", value, ["eager", "fused"]),
 }

@@ -301,6 +301,7 @@ def test_a_run_that_stops_among_regrouped_ops_is_resumed_in_their_order(monkeypa
     assert_same(tensors, in_rounds(CPU))
 
 
+@pytest.mark.usefixtures("python_interpreter")
 def test_when_memory_is_short_no_weight_is_written_before_the_update_has_allocated(monkeypatch):
     training = Training(12)
     for _, optimizer, _ in training.sides.values():

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from helpers import CheckingBackend, use
 
 import torch_lazy
+from torch_lazy.device import native_path
 from torch_lazy.runtime import cuts
 from torch_lazy.runtime.compile import policy
 
@@ -82,6 +83,8 @@ class Ranks:
 def _serve(rank, folder, pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
+    (folder / "cache").mkdir(0o700, exist_ok=True)
+    native_path.copy_library_to(folder / "cache")
     torch_lazy.config.cache_dir = os.environ["TORCH_LAZY_CACHE_DIR"] = str(folder / "cache")
     torch_lazy.register_backend("checking", CheckingBackend)
     torch_lazy.register_backend("owning", Owning)

@@ -49,6 +49,7 @@ def drops_a_result_after_use(x, y, w):
         drops_a_result_after_use,
     ],
 )
+@pytest.mark.usefixtures("python_interpreter")
 def test_what_follows_an_interrupt_matches_eager(monkeypatch, then):
     run_instruction, ran = interpreter.run_instruction, []
 

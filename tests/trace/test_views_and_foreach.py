@@ -1,4 +1,4 @@
-"""Views and foreach ops that bypass PyTorch's own definitions must still agree with them."""
+"""Views that bypass PyTorch's own definitions, and foreach ops, agree with eager."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from helpers import CPU, LAZY, assert_matches_eager, count, ramp
 
 import torch_lazy
 from torch_lazy._torch.dispatch import op_named, schema_of
-from torch_lazy.device import foreach
 
 VIEWS = [
     lambda x: x.view(2, 3, 2, -1),
@@ -25,7 +24,7 @@ VIEWS = [
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_remembered_view_fits_any_base_of_that_geometry(view):
+def test_a_remembered_view_fits_any_base_of_that_geometry(view, both_paths):
     def program(device):
         data = ramp(3, 2, 3, 4, dtype=torch.complex64).to(device)
         bases = [data[1], data[0], data.conj()[2], data.real.clone()[1], data.imag[1]]
@@ -53,7 +52,20 @@ def foreach_arguments(op, device):
     return {each.name: argument(i, str(each.type)) for i, each in arguments}
 
 
-@pytest.mark.parametrize("name", foreach.BATCHED)
+FOREACH_OPS = [
+    f"aten::_foreach_{name}{suffix}.{overload}"
+    for name, overloads in {
+        **dict.fromkeys(["add", "div", "mul"], ("Scalar", "ScalarList", "List")),
+        **dict.fromkeys(["addcdiv", "addcmul"], ("Scalar", "ScalarList")),
+        "lerp": ["Scalar"],
+        "sqrt": ["default"],
+    }.items()
+    for overload in overloads
+    for suffix in ("", "_")
+]
+
+
+@pytest.mark.parametrize("name", FOREACH_OPS)
 def test_foreach_ops(name):
     op = op_named(name)
 

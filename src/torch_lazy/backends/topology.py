@@ -1,5 +1,6 @@
 """Which of a backend's devices each `lazy:N` stands for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ _HOST = Device("cpu", 0)
 _default: Device | None = None
 """Set when the first lazy tensor is made, and never again."""
 _in_use: set[int] = set()
+
+before_first_use: list[Callable[[], None]] = []
 
 
 def _offered() -> list[Device]:
@@ -70,6 +73,8 @@ def claim(device: torch.device) -> torch.device:
     ordinal = check_ordinal(device)
     if _default is None:
         default, gpu = default_device(), gpu_index()
+        for prepare in before_first_use:
+            prepare()
         if gpu is not None:
             hardware.use_gpu(gpu)
         _default = default

@@ -8,11 +8,11 @@ from torch_lazy.device import (  # noqa: F401  Importing a module enters its ker
     attention,
     autocast,
     cuda,
-    foreach,
     hooks,
     kernels,
     limits,
     module,
+    native_path,
     norms,
     optimizers,
     random_ops,
@@ -22,14 +22,14 @@ from torch_lazy.device import (  # noqa: F401  Importing a module enters its ker
     storage_methods,
     transfers,
     views,
-)  # fmt: skip
+)
 
 
 def install() -> None:
     """Register the device with PyTorch. Called once, by `import torch_lazy`."""
     patches.claim_lazy_key()
     kernels.install()
-    for each in (autocast, cuda, hooks, limits, saving, storage_methods):
+    for each in (autocast, cuda, hooks, limits, native_path, saving, storage_methods):
         each.install()
     patches.allow_foreach_and_fused_optimizers()
     patches.register_device_module(module)

@@ -10,6 +10,7 @@ from torch_lazy._torch import autocast, dispatch
 from torch_lazy._torch.autocast import state
 from torch_lazy._torch.dispatch import Kernel
 from torch_lazy.backends import topology
+from torch_lazy.device import native_path
 from torch_lazy.memory import hardware
 from torch_lazy.trace.ops.operator import operator_for
 from torch_lazy.trace.storage.buffer import is_lazy
@@ -58,6 +59,13 @@ def _eligible_among(values: Any) -> Iterator[torch.Tensor]:
 def _widest(arguments: Any) -> torch.dtype:
     all_low = all(each.dtype is state.dtype for each in _eligible_among(arguments))
     return state.dtype if all_low else torch.float32
+
+
+_DTYPE_RULES: dict[str, Callable[[Any], torch.dtype]] = {
+    "low precision": lambda _: state.dtype,
+    "widest": _widest,
+    "float32": lambda _: torch.float32,
+}
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -110,15 +118,12 @@ def _register_kernels() -> None:
     dispatch.register_fallback(autocast.KEY, torch.library.fallthrough_kernel)
     for name in dispatch.names_with_kernel(key):
         base = name.removeprefix("aten::").partition(".")[0]
-        if base in low:
-            kernel = _casting_kernel(name, lambda _: state.dtype)
-        elif base in widest:
-            kernel = _casting_kernel(name, _widest)
-        elif hardware.on_gpu and base in _CUDA_TAKES_DTYPE:
-            kernel = _float32_unless_named(name)
-        else:
-            kernel = _casting_kernel(name, lambda _: torch.float32)
-        dispatch.register_kernel(name, autocast.KEY, kernel)
+        if hardware.on_gpu and base in _CUDA_TAKES_DTYPE:
+            dispatch.register_kernel(name, autocast.KEY, _float32_unless_named(name))
+            continue
+        kind = "low precision" if base in low else "widest" if base in widest else "float32"
+        dispatch.register_kernel(name, autocast.KEY, _casting_kernel(name, _DTYPE_RULES[kind]))
+        native_path.replaces(name, autocast.KEY, kind)
 
 
 def install() -> None:

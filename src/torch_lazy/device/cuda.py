@@ -10,7 +10,7 @@ from torch_lazy._torch import dispatch, patches
 from torch_lazy._torch.attention import EFFICIENT_ATTENTION
 from torch_lazy._torch.dispatch import Kernel, Op
 from torch_lazy._torch.tensors import map_tensors
-from torch_lazy.device import kernels, module
+from torch_lazy.device import kernels, module, native_path
 from torch_lazy.lowering import checks
 from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import run_now
@@ -34,6 +34,7 @@ def _prepare() -> None:
     for name in dispatch.names_with_kernel("CUDA") - served:
         dispatch.register_kernel(name, "Lazy", recording_kernel(name, run_now))
         kernels.generated.add(name)
+        native_path.replaces(name, "Lazy", "recording")
     for family in checks.RULES.keys() - _NEVER_ASSERT:
         for op in (*dispatch.overloads_of(family), *dispatch.overloads_of(f"{family}_")):
             operator_for(op).wrap_kernel(_checked_first)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch_lazy._torch import dispatch
 from torch_lazy._torch.dispatch import Kernel, Op, aten
+from torch_lazy.device import native_path
 from torch_lazy.graph.builder import rule_for
 from torch_lazy.runtime.fallback import run_now
 from torch_lazy.trace.ops.operator import operator_for
@@ -35,6 +36,12 @@ hand_written: dict[str, Kernel] = {}
 """By overload. This package's modules enter theirs when they are imported."""
 generated: set[str] = set()
 """The overloads that `install` gave a recording kernel."""
+twins: dict[str, str] = {}
+"""The hand-written kernels that have native twins, each with its kind.
+
+One of the kind "recording" may record one op on the operands that it is given, if the call's
+signature alone decides so.
+"""
 
 
 def _stays_composite(name: str) -> bool:
@@ -85,6 +92,9 @@ def _declared_batch_norm(
     return _batch_norm_eval(x, weight, bias, mean, var, momentum, eps)
 
 
+twins[aten.native_batch_norm.default.name()] = "recording"
+
+
 def install() -> None:
     kernels = dict(hand_written)
     # A fallback is not enough: a composite kernel would win over it, and read the data.
@@ -98,9 +108,12 @@ def install() -> None:
         if name not in kernels:
             kernels[name] = dispatch.composite_kernel(dispatch.op_named(name))
     implicit = dispatch.names_with_kernel("CompositeImplicitAutograd")
+    kinds = dict.fromkeys(generated, "recording") | twins
     for name, kernel in kernels.items():
-        dispatch.register_kernel(name, "Lazy", kernel)
         # Such an op has no derivative of its own, so autograd must see the ops that ours calls.
-        if name in implicit and name not in dispatch.names_with_kernel("CPU"):
-            dispatch.register_kernel(name, "AutogradLazy", kernel)
+        is_implicit = name in implicit and name not in dispatch.names_with_kernel("CPU")
+        for key in ("Lazy", "AutogradLazy") if is_implicit else ("Lazy",):
+            dispatch.register_kernel(name, key, kernel)
+            if name in kinds:
+                native_path.replaces(name, key, kinds[name])
     dispatch.register_fallback("Lazy", _run_custom_op)

@@ -8,11 +8,11 @@ import torch
 
 from torch_lazy.backends import topology
 from torch_lazy.config import config
+from torch_lazy.device import native_path
 from torch_lazy.device.streams import Event, Stream, current_stream, stream
 from torch_lazy.memory import allocator, hardware, weight_cache
 from torch_lazy.runtime import closures, events, executor
 from torch_lazy.runtime.closures import add_step_closure
-from torch_lazy.runtime.executor import wait_compiles
 from torch_lazy.trace.device_state import state_for, states
 from torch_lazy.trace.storage.buffer import bytes_held
 from torch_lazy.trace.tape import lock
@@ -45,6 +45,15 @@ def mark_step(device: _Device = "", wait: bool = False) -> None:
     """
     executor.current_executor().mark_step(named_device(device), wait)
     closures.run_step_closures()
+
+
+def wait_compiles() -> None:
+    """Compile every graph that has repeated, and wait for that and for the native path's build.
+
+    It does not cut. A compile that fails leaves its graph on the interpreter, with a warning.
+    """
+    executor.wait_compiles()
+    native_path.wait()
 
 
 def wait_device_ops(devices: Iterable[_Device] | None = None) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from torch_lazy._torch.dispatch import aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.device.kernels import hand_written, recorder_for, serves
+from torch_lazy.device.kernels import hand_written, recorder_for, serves, twins
 from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import run_now
 from torch_lazy.trace.ops.operator import Operator
@@ -26,6 +26,7 @@ def _empty_with_gaps(operator: Operator, arguments: Sequence[Any]) -> Any:
 
 
 hand_written["aten::empty_strided"] = recording_kernel("aten::empty_strided", _empty_with_gaps)
+twins["aten::empty_strided"] = "recording"
 
 # It reads the lengths, which are on the CPU, and only slices and joins the data. Its second result
 # must stay on the CPU too.

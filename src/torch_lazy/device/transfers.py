@@ -8,7 +8,7 @@ from torch_lazy import metrics
 from torch_lazy._torch.dispatch import Kernel, Op, aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends import topology
-from torch_lazy.device.kernels import hand_written, recorder_for, serves
+from torch_lazy.device.kernels import hand_written, recorder_for, serves, twins
 from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import hardware_view
 from torch_lazy.trace.device_state import states
@@ -18,6 +18,7 @@ from torch_lazy.trace.tape import lock
 
 _record_to_copy = recorder_for(aten._to_copy.default)
 _record_copy = recorder_for(aten.copy_.default)
+twins.update({"aten::_to_copy": "recording", "aten::copy_": "recording"})
 
 
 @serves(aten._to_copy.default)
@@ -93,3 +94,4 @@ def _with_ordinal(op: Op) -> Kernel:
 
 
 hand_written.update({op.name(): _with_ordinal(op) for op in (aten.to.device, aten.to.dtype_layout)})
+twins.update({"aten::to.device": "stock", "aten::to.dtype_layout": "stock"})

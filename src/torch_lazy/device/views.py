@@ -6,12 +6,12 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, aten, composite_kernel, kernel_for
 from torch_lazy._torch.tensors import unchecked_view
-from torch_lazy.device.kernels import hand_written
+from torch_lazy.device.kernels import hand_written, twins
 
 VIEWS_PER_OP = 4096
 
 # These CPU kernels touch only metadata. PyTorch builds the other views on them.
-hand_written |= {
+_views = {
     op.name(): kernel_for(op, "CPU")
     for op in (
         aten._reshape_alias.default,
@@ -69,15 +69,17 @@ def _view(view: torch.Tensor, base: torch.Tensor) -> tuple[Any, ...]:
     return tuple(view.shape), view.stride(), view.storage_offset() - base.storage_offset()
 
 
-hand_written["aten::t"] = _t
-hand_written.update({
+_views["aten::t"] = _t
+_views.update({
     op.name(): _remembering(composite_kernel(op), takes_list=True)
     for op in (aten.expand.default, aten.permute.default, aten.split_with_sizes.default)
 })  # fmt: skip
-hand_written.update({
+_views.update({
     op.name(): _remembering(composite_kernel(op))
     for op in (
         aten.select.int, aten.slice.Tensor, aten.split.Tensor, aten.squeeze.dim,
         aten.transpose.int, aten.unbind.int, aten.unsqueeze.default,
     )
 })  # fmt: skip
+hand_written |= _views
+twins |= dict.fromkeys(_views, "view")

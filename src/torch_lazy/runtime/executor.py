@@ -170,10 +170,7 @@ def cut(state: DeviceState, cause: str, site: str | None = None) -> None:
 
 
 def wait_compiles() -> None:
-    """Queue every graph that has repeated and is not compiled, and wait until they all are.
-
-    It does not cut. A compile that fails leaves its graph on the interpreter, with a warning.
-    """
+    """Queue every graph that has repeated and is not compiled, and wait until they all are."""
     while True:
         with lock:
             queue.finish_ended()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_lazy.config import chosen_settings, config
+from torch_lazy.device import native_path
 from torch_lazy.testing import report, workers
 from torch_lazy.testing.job import Job
 from torch_lazy.testing.packing import Pack, packed, starts_of
@@ -131,6 +132,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace, cache_dir
         **dataclasses.asdict(selection),
     }
     tables = ["all", options.backend, *(["meta-shapes"] if options.meta_shapes else [])]
+    native_path.copy_library_to(cache_dir)
     job = Job(options, selection, cache_dir)
     try:
         _require_backend(job)

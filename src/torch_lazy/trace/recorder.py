@@ -1,4 +1,4 @@
-"""Kernels that record an op on the tape. This is the hot path.
+"""Kernels that record an op on the tape. `native/recorder.h` is a cache in front of them.
 
 A kernel's source is generated from the op's schema on its first call, because a loop over
 `*args` would cost a microsecond more and could not tell a default from the same value passed.
@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from torch_lazy import native
 from torch_lazy._torch import flags
 from torch_lazy._torch.dispatch import Kernel, op_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
@@ -94,16 +95,14 @@ class Recorder:
         uploaded = on_lazy_device(self.operator, arguments)
         if uploaded is not arguments:
             return self._call_again(uploaded)
-        if self.signature_for(key, arguments, buffers, numbers) is None:
+        if self._new_signature(key, arguments, numbers) is None:
             return self.run_now(self.operator, arguments)
         return self.record(key, arguments, buffers, numbers)
 
-    def signature_for(
-        self, key: Any, arguments: Sequence[Any], buffers: Sequence[Any], numbers: Sequence[Any]
+    def _new_signature(
+        self, key: Any, arguments: Sequence[Any], numbers: Sequence[Any]
     ) -> Signature | None:
         """Of a call whose tensors are all on one lazy device. None if it cannot be recorded."""
-        if (signature := self.signatures.get(key)) is not None:
-            return signature
         operator = self.operator
         device = device_of(operator, arguments)
         recordable = operator.recordable or operator.has_shape_function
@@ -168,6 +167,8 @@ def release_signatures() -> None:
     """Keep only those that a graph or a tape holds."""
     for each in recorders:
         each.signatures.clear()
+    if native.library is not None:
+        native.library.forget_calls()
 
 
 def force_fallback(names: set[str]) -> None:
@@ -251,20 +252,6 @@ def recording_kernel(name: str, run_now: RunNow) -> Kernel:
     namespace["__builtins__"] = builtins
     namespace["kernel"] = kernel = types.FunctionType(_first_call.__code__, namespace, name)
     return kernel
-
-
-def signature_finder(kernel: Kernel) -> Callable[[Sequence[Any]], Signature | None]:
-    """From a recording kernel's flat arguments to their signature. It records nothing."""
-    generated = _generate(kernel.__globals__)
-    recorder: Recorder = generated.__globals__["record"].__self__
-    namespace = generated.__globals__ | {"record": recorder.signature_for}
-    function = types.FunctionType(generated.__code__, namespace)
-
-    def find(arguments: Sequence[Any]) -> Any:
-        args, kwargs = recorder.operator.split(arguments)
-        return function(*args, **kwargs)
-
-    return find
 
 
 def _first_call(*args: Any, **kwargs: Any) -> Any:

@@ -83,13 +83,13 @@ def root() -> Branch:
 
 
 def turn(branch: Branch, signature: Any, line: str | None = None) -> Branch:
-    """Follow a successor other than the latest, adding it if it is new."""
+    """Follow a successor, adding it if it is new."""
     global _branches
     found = branch.find(signature)
     if found is None:
         _branches += 1
         found = Branch(signature, line or user_line())
-    if branch.latest is not None:
+    if branch.latest is not None and branch.latest is not found:
         branch.others = branch.others or {}
         branch.others[branch.latest.signature] = branch.latest
     branch.latest = found

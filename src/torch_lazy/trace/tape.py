@@ -10,6 +10,7 @@ from weakref import ref
 
 import torch
 
+from torch_lazy import native
 from torch_lazy.trace import source_lines
 from torch_lazy.trace.block import Block, Kept
 from torch_lazy.trace.ops.signature import Signature
@@ -48,7 +49,10 @@ class CutHints:
 
 
 class Tape:
-    """Flat lists, so that recording is an append and the graph's key is a tuple of one of them."""
+    """Flat lists, so that recording is an append and the graph's key is a tuple of one of them.
+
+    `native/recorder.h` has a twin of `append`, which works on these same fields.
+    """
 
     __slots__ = (
         "_branch", "_buffers", "_code", "_is_open", "_kept", "_make_room", "_shells", "_slots",
@@ -123,13 +127,9 @@ class Tape:
                     for i in signature.written:
                         if operands[i].slot >= 0:
                             operands[i].data = None  # Reads now wait for the tape.
-                if signature.can_fail:
-                    site = source_lines.user_line(), threading.current_thread()
-                    self.sites[len(self.numbers)] = site
-                parent = self._start() if before is None else before
-                branch = parent.latest
-                if branch is None or branch.signature is not signature:
-                    branch = source_lines.turn(parent, signature)
+                branch = before and before.latest
+                if branch is None or branch.signature is not signature or signature.can_fail:
+                    branch = self._follow(signature)
                 slot = self._slots
                 for shell in results:
                     shell.buffer.slot = slot
@@ -197,6 +197,12 @@ class Tape:
             self._code += entry
             self.numbers += numbers
 
+    def _follow(self, signature: Signature) -> source_lines.Branch:
+        """The next op's place in the tree of source lines. One that can fail gets a site."""
+        if signature.can_fail:
+            self.sites[len(self.numbers)] = source_lines.user_line(), threading.current_thread()
+        return source_lines.turn(self._branch or self._start(), signature)
+
     def _start(self) -> source_lines.Branch:
         self.started = time.perf_counter()
         self.root = source_lines.root()
@@ -220,6 +226,8 @@ class Tape:
 
     def release_shells(self) -> None:
         """Find out which results are alive, and give the others' shells back to the pool."""
+        if native.library is not None:
+            native.library.give_buffers()
         for reference in self._kept:
             if (kept := reference()) is not None:
                 self._buffers.update((x.slot, ref(x)) for x in kept.make_buffers(self.device))

@@ -84,7 +84,7 @@ def test_a_full_or_read_only_disk_costs_a_warning_and_leaves_nothing(monkeypatch
     monkeypatch.setattr(os, "replace", refuse)
     with pytest.warns(UserWarning, match=os.strerror(number)):
         assert compiles_and_hits() == (1, 0)
-    assert [each.name for each in config.cache_dir.iterdir()] == ["lock"]
+    assert [x.name for x in config.cache_dir.iterdir() if not x.is_symlink()] == ["lock"]
 
 
 def test_what_has_gone_unused_longest_is_evicted(monkeypatch):

@@ -173,6 +173,7 @@ def test_an_allocation_too_big_for_memory_raises_at_the_call(backend):
     assert_same(x, ramp(4) + 1)
 
 
+@pytest.mark.usefixtures("python_interpreter")
 def test_an_interrupt_between_interpreted_ops_leaves_the_rest_pending(monkeypatch):
     x = torch.zeros(2).to(LAZY)
     for _ in range(5):
@@ -207,7 +208,7 @@ def test_an_interrupt_in_a_compile_loses_nothing():
 
 
 @pytest.mark.parametrize("handling", ["raise", "read and record"])
-def test_a_signal_at_any_call_gives_no_wrong_value(backend, handling):
+def test_a_signal_at_any_call_gives_no_wrong_value(backend, handling, both_paths):
     """Python runs signal handlers at calls, so raise a signal at each of a step's calls in turn."""
     tensors = {}
 
@@ -220,6 +221,7 @@ def test_a_signal_at_any_call_gives_no_wrong_value(backend, handling):
     def step(x, w):
         y = (x * 2).t() @ w
         x[0].add_(1)
+        torch.lazy.current_device()  # The native path makes no call in an op.
         w.mul_(2)
         mark_step()
         return y.cpu()

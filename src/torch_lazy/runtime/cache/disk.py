@@ -23,11 +23,13 @@ import torch
 from torch_lazy.config import PACKAGE_DIR, VERSION, config
 from torch_lazy.memory import hardware
 
+LIBRARY_SUFFIX = ".native"
 _SUFFIX = ".executable"
 _COST_SUFFIX = ".cost"
-_COST_SECONDS = 30 * 24 * 3600
 _DRAFT_SUFFIX = ".draft"
-_DRAFT_SECONDS = 3600
+_MONTH = 30 * 24 * 3600
+_LIFETIMES = {_COST_SUFFIX: _MONTH, LIBRARY_SUFFIX: _MONTH, _DRAFT_SUFFIX: 3600}
+"""The seconds for which other files may go unused. An old draft's writer was killed."""
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -62,9 +64,9 @@ def load(key: str, suffix: str = _SUFFIX) -> bytes | None:
     return payload if hashlib.sha256(payload).digest() == digest else None
 
 
-def store(key: str, payload: bytes, suffix: str = _SUFFIX) -> None:
+def store(key: str, payload: bytes, suffix: str = _SUFFIX, folder: Path | None = None) -> None:
     try:
-        folder = _folder()
+        folder = folder or _folder()
         handle, draft = tempfile.mkstemp(_DRAFT_SUFFIX, dir=folder)
         try:
             with open(handle, "wb") as file:
@@ -108,8 +110,9 @@ def sizes() -> list[int]:
 
 def clear() -> None:
     """Remove the entries, and nothing else that the folder may hold."""
-    for _, path in _files(_SUFFIX) + _files(_COST_SUFFIX) + _files(_DRAFT_SUFFIX):
-        path.unlink(missing_ok=True)
+    for suffix in (_SUFFIX, *_LIFETIMES):
+        for _, path in _files(suffix):
+            path.unlink(missing_ok=True)
 
 
 def refusal() -> str | None:
@@ -153,8 +156,7 @@ def _evict() -> None:
             path.unlink(missing_ok=True)
         else:
             total += status.st_size
-    # An old draft's writer was killed.
-    for suffix, seconds in ((_DRAFT_SUFFIX, _DRAFT_SECONDS), (_COST_SUFFIX, _COST_SECONDS)):
+    for suffix, seconds in _LIFETIMES.items():
         for status, path in _files(suffix):
             if status.st_mtime < time.time() - seconds:
                 path.unlink(missing_ok=True)

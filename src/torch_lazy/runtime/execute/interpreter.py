@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy import native
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.runtime.execute import poison
 from torch_lazy.runtime.execute.backend_data import evict
@@ -25,43 +26,76 @@ def interpret(
     It returns early after an interrupt, or at instruction `end`, unless an op has failed by then.
     With an `end`, no input may be poisoned.
     """
-    instructions, live = program.instructions, run.live
+    instructions = program.instructions
     if end is None:
-        values, affected = run.for_write(program.changed), poison.first_affected(program, run)
+        run.for_write(program.changed)
+        affected = poison.first_affected(program, run)
     else:
         written = (slot for each in instructions[run.done : end] for slot in each.written)
-        values, affected = run.for_write(written), None
+        run.for_write(written)
+        affected = None
     first: Failure | None = None
+    failure: Failure | None
     skipped: dict[int, Failure] = {}
+    run_plainly = native.library.run_plainly if native.is_on else _run_plainly
     while run.done < len(instructions):
-        if (interrupt.arrived or run.done == end) and first is None and affected is None:
-            return None
         if run.done == affected:
             skipped = poison.after_old_failures(program, run) | skipped
-        instruction = instructions[run.done]
-        failure = None
-        if run.done in skipped:
-            # A write that silently did not happen would be a wrong answer.
-            failure = poison.skip(instruction, run, skipped[run.done])
+        try:
+            if first is None and affected is None:
+                run_plainly(program, run, interrupt.arrived, end or len(instructions))
+                if run.done < len(instructions):
+                    return None
+                break
+            if run.done not in skipped:
+                run_plainly(program, run, [], run.done + 1)
+                continue
+        except Exception as error:
+            failure = _failure(error, instructions[run.done], run)
+            evict(run.for_write(program.changed), program.layouts)  # It now runs to the end.
+            poison.skip(instructions[run.done], run, failure)
+            skipped = poison.after_failure(program, run, failure) | skipped
         else:
-            try:
-                run_instruction(instruction, program.layouts, values, run.numbers)
-            except Exception as error:
-                failure = _failure(error, instruction, run)
-                evict(run.for_write(program.changed), program.layouts)  # It now runs to the end.
-                poison.skip(instruction, run, failure)
-                skipped = poison.after_failure(program, run, failure) | skipped
+            # A write that silently did not happen would be a wrong answer.
+            failure = poison.skip(instructions[run.done], run, skipped[run.done])
         if failure is not None:
             first = first or failure
             run.errors.unraised.setdefault(failure.thread, failure)
-        run.done += 1
-        for slot in instruction.last_uses:
-            if slot not in live:
-                del values[slot]
+        _move_on(instructions[run.done], run)
     if run.tape.hints.step_site:  # The optimizer has skipped its update, so the next can go ahead.
         run.errors.stale.clear()
     run.settle()
     return first
+
+
+def _run_plainly(program: Program, run: Run, arrived: list[Any], end: int) -> None:
+    """Up to instruction `end`, or until a signal has arrived. An error leaves `done` at its op."""
+    while run.done < end and not arrived:
+        instruction = program.instructions[run.done]
+        run_instruction(instruction, program.layouts, run.values, run.numbers)
+        _move_on(instruction, run)
+
+
+def _move_on(instruction: Instruction, run: Run) -> None:
+    run.done += 1
+    for slot in instruction.last_uses:
+        if slot not in run.live:
+            del run.values[slot]
+
+
+def describe(signature: Signature) -> tuple[Any, ...] | None:
+    """For `native/interpreter.h`: the op, the default dtype, the constants, and the gaps.
+
+    None if the call needs more than the dispatcher, plain views and one tensor for each return.
+    """
+    operator, operands = signature.operator, filter(None, signature.operands)
+    if any(x.conj or x.neg if isinstance(x, Layout) else x.as_tensor for x in operands):
+        return None
+    if operator.is_wrapped or operator.returns_lists:
+        return None
+    spans = ((i, x if isinstance(x, slice) else slice(x, x + 1)) for i, x in signature.places)
+    gaps = [(position, span.start, span.stop) for position, span in spans]
+    return operator.op.name(), signature.default_dtype, signature.arguments, gaps
 
 
 def run_instruction(

@@ -49,7 +49,8 @@ class Operator:
         self.returned = tuple(_returned_argument(schema, each) for each in schema.returns)
         """For each return, the position of the argument that it is, or None if it is new."""
         self.returns_tensors = all("Tensor" in str(each.type) for each in schema.returns)
-        self.has_shape_function = False
+        self.returns_lists = any("List" in str(each.type) for each in schema.returns)
+        self.has_shape_function = self.is_wrapped = False
         self._keywords = tuple(each.name for each in self.parameters if each.keyword_only)
         self._positional = len(self.parameters) - len(self._keywords)
         self._call = dispatch.direct_call(op)
@@ -79,7 +80,7 @@ class Operator:
     def wrap_kernel(self, wrapper: Callable[..., Any]) -> None:
         """From now on, `call` gives `wrapper` this operator, the kernel, and the arguments."""
         kernel = dispatch.direct_call(self.op)
-        self._call = functools.partial(wrapper, self, kernel)
+        self._call, self.is_wrapped = functools.partial(wrapper, self, kernel), True
 
     def operands(self, arguments: Sequence[Any]) -> Iterator[tuple[Parameter, Any]]:
         """Each tensor and run-time scalar among the arguments, with tensor lists spread out."""

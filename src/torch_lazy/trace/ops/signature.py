@@ -29,8 +29,8 @@ class Signature:
 
     __slots__ = (
         "__weakref__", "arguments", "can_fail", "counter", "default_dtype", "flags", "free_lists",
-        "limits", "only_updates_first", "operands", "operator", "ordinal", "parts", "places",
-        "resized", "result", "results", "returns", "written",
+        "limits", "native_call", "only_updates_first", "operands", "operator", "ordinal", "parts",
+        "places", "resized", "result", "results", "returns", "written",
     )  # fmt: skip
 
     def __init__(self, operator: Operator, arguments: Sequence[Any]) -> None:
@@ -65,12 +65,14 @@ class Signature:
         """Of the device that the call is on."""
         self.parts: tuple[str, tuple[int, ...]] | None = None
         """Its template and integers, once `templates` has been asked."""
+        self.native_call: Any = None
+        """How the native interpreter calls it, once that has looked."""
         self._describe(arguments)
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """For a compiler's process, which must not be sent the shells' lazy tensors."""
         slots = {name: getattr(self, name) for name in self.__slots__ if name != "__weakref__"}
-        return None, slots | {"free_lists": [None, None]}
+        return None, slots | {"free_lists": [None, None], "native_call": None}
 
     def _describe(self, arguments: Sequence[Any]) -> None:
         operator = self.operator

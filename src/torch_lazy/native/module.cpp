@@ -1,0 +1,100 @@
+// What Python calls. The headers hold the rest, so that PyTorch's are compiled only once.
+#include "autocast.h"
+#include "dispatch_table.h"
+#include "interpreter.h"
+#include "recorder.h"
+
+namespace torch_lazy {
+namespace {
+
+using Given = c10::ArrayRef<PyObject*>;
+using c10::DispatchKey;
+
+Ref none() { return Ref::to(Py_None); }
+
+Ref connect(Given given) {
+  TORCH_CHECK(!py, "the native path is connected already");
+  py = new Objects(given.at(0));
+  return none();
+}
+
+// PyTorch's definition, unless an argument is "lazy" without an ordinal.
+void stock_kernel(c10::OperatorKernel* functor, const c10::OperatorHandle& op,
+                  c10::DispatchKeySet keys, c10::Stack* stack) {
+  for (const c10::IValue& each : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (each.isDevice() && each.toDevice() == c10::kLazy)
+      return python_kernel(functor, op, keys, stack);
+  }
+  kernel_of(op, DispatchKey::CPU).callBoxed(op, keys, stack);
+}
+
+Functions functions_for(const c10::OperatorHandle& op, const std::string& kind) {
+  if (kind == "recording") return {recording_kernel};
+  if (kind == "stock") return {stock_kernel};
+  if (kind == "low precision") return {casting_kernel<Precision::kLow>};
+  if (kind == "widest") return {casting_kernel<Precision::kWidest>};
+  if (kind == "float32") return {casting_kernel<Precision::kFloat32>};
+  TORCH_CHECK(kind == "view", "there is no native kernel of the kind ", kind);
+  // PyTorch's own kernels have no state, so they ignore the functor that they are given.
+  Functions of_cpu = functions_of(kernel_of(op, DispatchKey::CPU));
+  return of_cpu.unboxed || of_cpu.symbolic ? of_cpu : Functions{python_kernel};
+}
+
+// Takes an op's name, a dispatch key's, the kind of twin, and whether to use that or Python's.
+Ref set_kernel(Given given) {
+  c10::OperatorHandle op = op_named(given.at(0));
+  DispatchKey key = c10::parseDispatchKey(checked(PyUnicode_AsUTF8(given.at(1))));
+  Functions twin = functions_for(op, checked(PyUnicode_AsUTF8(given.at(2))));
+  Functions present = functions_of(kernel_of(op, key));
+  if (!python_kernel) python_kernel = present.boxed;
+  if (present.boxed == python_kernel || present.boxed == twin.boxed) {
+    set_functions(op, key, given.at(3) == Py_True ? twin : Functions{python_kernel});
+  }
+  return none();
+}
+
+Ref forget(Given) { return forget_calls(), none(); }
+Ref give_all(Given) { return give_buffers(), none(); }
+Ref give_one(Given given) { return Ref(PyBool_FromLong(give_buffer_to(given.at(0)))); }
+Ref run_plainly(Given given) {
+  return interpret(given.at(0), given.at(1), given.at(2), to_int(given.at(3))), none();
+}
+
+template <Ref (*function)(Given)>
+PyMethodDef method(const char* name) {
+  auto wrapper = +[](PyObject*, PyObject* const* given, Py_ssize_t count) -> PyObject* {
+    try {
+      return function(Given(given, count)).release();
+    } catch (const std::exception&) {
+      torch::translate_exception_to_python(std::current_exception());
+      return nullptr;
+    }
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(wrapper)), METH_FASTCALL,
+          nullptr};
+}
+
+PyMethodDef methods[] = {
+    method<connect>("connect"),
+    method<set_kernel>("set_kernel"),
+    method<forget>("forget_calls"),
+    method<give_all>("give_buffers"),
+    method<give_one>("give_buffer_to"),
+    method<run_plainly>("run_plainly"),
+    {},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                          "torch_lazy_native",
+                          nullptr,
+                          -1,
+                          methods,
+                          nullptr,
+                          nullptr,
+                          nullptr,
+                          nullptr};
+
+}  // namespace
+}  // namespace torch_lazy
+
+PyMODINIT_FUNC PyInit_torch_lazy_native() { return PyModule_Create(&torch_lazy::definition); }
