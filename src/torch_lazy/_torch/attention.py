@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.dispatch import aten, kernel_for
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import examples
 
 _FLASH = SDPBackend.FLASH_ATTENTION.value
+_choice_on_cpu = kernel_for(aten._fused_sdp_choice.default, "CPU")
+"""It looks only at metadata, so it serves any device."""
 
 EFFICIENT_ATTENTION = (
     aten._scaled_dot_product_efficient_attention.default,
@@ -33,9 +35,10 @@ def _stand_in(x: Any, device: torch.device | str = "cpu") -> Any:
 
 def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would fuse for CPU tensors laid out like these."""
-    with bare_kernels(), no_overrides():
-        choice = aten._fused_sdp_choice.default(*map(_stand_in, args), **kwargs)
-    return bool(choice == _FLASH)
+    if args[0].__class__ is not torch.Tensor:  # Its sizes may be symbols.
+        with bare_kernels(), no_overrides():
+            args = tuple(map(_stand_in, args))
+    return bool(_choice_on_cpu(*args, **kwargs) == _FLASH)
 
 
 def suits_efficient_attention(tensors: Sequence[Any], is_causal: bool, gpu: torch.device) -> bool:
@@ -47,4 +50,4 @@ def suits_efficient_attention(tensors: Sequence[Any], is_causal: bool, gpu: torc
 
 
 def cpu_flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    return aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)[0]
+    return torch._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)[0]

@@ -72,10 +72,7 @@ class Interpreter {
       call(run_instruction_, instruction, layouts_, values_, numbers_);
       return;
     }
-    {
-      NoGil no_gil;
-      native->op.callBoxed(stack_);
-    }
+    call_without_gil(native->op, stack_);
     warnings_.issue();
     static PyObject* start = name("start");
     int64_t slot = to_int(attribute(py->instruction.results(instruction), start));
@@ -94,18 +91,14 @@ class Interpreter {
  private:
   const NativeCall* native_call(PyObject* signature) const {
     if (py->signature.native_call(signature) == Py_None) {
-      Ref description = call(describe_, signature), capsule = Ref::to(Py_False);
-      if (description != Py_None) {
-        auto free = [](PyObject* each) {
-          delete static_cast<NativeCall*>(PyCapsule_GetPointer(each, nullptr));
-        };
-        capsule = Ref(PyCapsule_New(new NativeCall(signature, items(description)), nullptr, free));
-      }
-      py->signature.native_call.set(signature, capsule);
+      Ref description = call(describe_, signature);
+      py->signature.native_call.set(
+          signature, description == Py_None
+                         ? Ref::to(Py_False)
+                         : to_capsule(new NativeCall(signature, items(description))));
     }
     PyObject* capsule = py->signature.native_call(signature);
-    return capsule == Py_False ? nullptr
-                               : static_cast<NativeCall*>(PyCapsule_GetPointer(capsule, nullptr));
+    return capsule == Py_False ? nullptr : from_capsule<NativeCall>(capsule);
   }
 
   bool push_arguments(const NativeCall& native, PyObject* instruction) {
@@ -142,10 +135,7 @@ class Interpreter {
     if (layout.object == items(layouts_)[to_int(slot)]) return value = data, true;
     int64_t offset = to_int(number);
     if (offset * layout.dtype.itemsize() + layout.nbytes > data.storage().nbytes()) return false;
-    return value = layout.view(data.storage(),
-                               data.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView,
-                               offset),
-           true;
+    return value = layout.view(data.storage(), data.key_set(), offset), true;
   }
 
   static bool number_for(PyObject* number, bool as_tensor, c10::IValue& value) {

@@ -3,6 +3,7 @@
 #include "dispatch_table.h"
 #include "interpreter.h"
 #include "recorder.h"
+#include "wrapper.h"
 
 namespace torch_lazy {
 namespace {
@@ -60,6 +61,23 @@ Ref run_plainly(Given given) {
   return interpret(given.at(0), given.at(1), given.at(2), to_int(given.at(3))), none();
 }
 
+Ref new_wrapper(Given given) { return to_capsule(new Wrapper(given.at(0))); }
+Ref run_wrapper(Given given) {
+  return from_capsule<Wrapper>(given.at(0))->run(given.at(1), given.at(2), given.at(3));
+}
+
+// Whether each result is a tensor with exactly its layout. None stands for any.
+Ref have_layouts(Given given) {
+  auto results = items(given.at(0)), layouts = items(given.at(1));
+  for (size_t i = 0; i < layouts.size(); i++) {
+    bool fits =
+        is_tensor(results.at(i)) &&
+        (layouts[i] == Py_None || Layout(layouts[i]).describes(unwrap<at::Tensor>(results[i])));
+    if (!fits) return Ref::to(Py_False);
+  }
+  return Ref::to(Py_True);
+}
+
 template <Ref (*function)(Given)>
 PyMethodDef method(const char* name) {
   auto wrapper = +[](PyObject*, PyObject* const* given, Py_ssize_t count) -> PyObject* {
@@ -75,13 +93,11 @@ PyMethodDef method(const char* name) {
 }
 
 PyMethodDef methods[] = {
-    method<connect>("connect"),
-    method<set_kernel>("set_kernel"),
-    method<forget>("forget_calls"),
-    method<give_all>("give_buffers"),
-    method<give_one>("give_buffer_to"),
-    method<run_plainly>("run_plainly"),
-    {},
+    method<connect>("connect"),           method<set_kernel>("set_kernel"),
+    method<forget>("forget_calls"),       method<give_all>("give_buffers"),
+    method<give_one>("give_buffer_to"),   method<run_plainly>("run_plainly"),
+    method<new_wrapper>("new_wrapper"),   method<run_wrapper>("run_wrapper"),
+    method<have_layouts>("have_layouts"), {},
 };
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,

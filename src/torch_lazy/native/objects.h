@@ -70,6 +70,13 @@ inline Sizes to_sizes(PyObject* sequence) {
   return sizes;
 }
 
+inline at::Tensor view_of(c10::Storage storage, c10::DispatchKeySet keys, caffe2::TypeMeta dtype,
+                          c10::IntArrayRef shape, c10::IntArrayRef stride, int64_t offset) {
+  auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, dtype);
+  impl->set_sizes_and_strides(shape, stride, offset);
+  return at::Tensor(std::move(impl));
+}
+
 // A copy of a `Layout`.
 struct Layout {
   explicit Layout(PyObject* object)
@@ -84,9 +91,7 @@ struct Layout {
   }
 
   at::Tensor view(c10::Storage storage, c10::DispatchKeySet keys, int64_t offset) const {
-    auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, dtype);
-    impl->set_sizes_and_strides(shape, stride, offset);
-    return at::Tensor(std::move(impl));
+    return view_of(std::move(storage), keys, dtype, shape, stride, offset);
   }
 
   bool describes(const at::Tensor& tensor) const {

@@ -25,6 +25,11 @@ inline c10::IValue to_argument(PyObject* value, const c10::Argument& parameter) 
                           : torch::jit::toIValue(value, parameter.real_type(), parameter.N());
 }
 
+inline void call_without_gil(const c10::OperatorHandle& op, c10::Stack& stack) {
+  NoGil no_gil;
+  op.callBoxed(stack);
+}
+
 // Keeps this thread's warnings, for it to issue once it has the GIL again.
 class HeldWarnings : c10::WarningHandler {
  public:

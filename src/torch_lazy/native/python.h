@@ -131,14 +131,26 @@ class Field {
 };
 
 template <class Payload>
-struct Wrapper {
+struct Boxed {
   PyObject_HEAD Payload payload;
 };
 
 // PyTorch's tensors, storages and dtypes all start with their C++ value.
 template <class Payload>
 const Payload& unwrap(PyObject* object) {
-  return reinterpret_cast<Wrapper<Payload>*>(object)->payload;
+  return reinterpret_cast<Boxed<Payload>*>(object)->payload;
+}
+
+template <class T>
+Ref to_capsule(T* owned) {
+  return Ref(PyCapsule_New(owned, nullptr, [](PyObject* each) {
+    delete static_cast<T*>(PyCapsule_GetPointer(each, nullptr));
+  }));
+}
+
+template <class T>
+T* from_capsule(PyObject* capsule) {
+  return static_cast<T*>(checked(PyCapsule_GetPointer(capsule, nullptr)));
 }
 
 inline bool is_tensor(PyObject* object) {

@@ -18,7 +18,7 @@ NEW = "empty_strided_cpu((4, 4), (4, 1), torch.float32)"
 
 def planned(*lines, **names):
     module = ast.parse("\n    ".join(["def call(args):", *lines]))
-    memory_plan.plan_memory(module)
+    memory_plan.plan_memory(module.body[0])
     namespace = {**SUPPLIED, "torch": torch, "reinterpret_tensor": unchecked_view, **names}
     exec(ast.unparse(module), namespace)
     return namespace["call"], ast.unparse(module)

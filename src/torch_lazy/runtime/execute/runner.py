@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy import native
 from torch_lazy._torch.tensors import storage_identity
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.results import NotStarted, check_results
@@ -226,16 +227,24 @@ class Compiled:
     def _results(self, returned: Any, inputs: list[Any]) -> list[Any]:
         """What the buffers are to hold, once the backend's results have been checked."""
         name, backend = self._name, self._backend
-        check_results(name, backend, returned, self._output_types)
-        if self._owns_data:
-            return [
-                BackendData(name, backend, data) for data in returned[: len(self._output_slots)]
-            ]
-        pairs = zip(self._output_slots, returned, strict=False)
-        results = [self._layouts[slot].conform(data) for slot, data in pairs]
+        if self._are_as_promised(returned):
+            results = list(returned[: len(self._output_slots)])
+        else:
+            check_results(name, backend, returned, self._output_types)
+            pairs = zip(self._output_slots, returned, strict=False)
+            if self._owns_data:
+                return [BackendData(name, backend, data) for _, data in pairs]
+            results = [self._layouts[slot].conform(data) for slot, data in pairs]
         if self._may_alias:
             self._separate(results, inputs)
         return results
+
+    def _are_as_promised(self, returned: Any) -> bool:
+        """A quick look, where there is a native path to take it."""
+        if not native.is_on or self._owns_data or returned.__class__ not in (list, tuple):
+            return False
+        wanted = self._output_types
+        return len(returned) == len(wanted) and native.library.have_layouts(returned, wanted)
 
     def _separate(self, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         """Copy results that share memory, as they do if a compiler drops a `clone`.

@@ -1,18 +1,21 @@
 """Running what Inductor generated, without importing Inductor."""
 
 import ctypes
+import functools
 import marshal
 import math
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torch_lazy import native
 from torch_lazy._torch.inductor.runtime import DATA_POINTER_FUNCTION
 from torch_lazy.backends.inductor.cpu import externs, matmul
 from torch_lazy.backends.inductor.cpu.linking import load_library, take_apart
+from torch_lazy.backends.inductor.cpu.steps import Steps
 from torch_lazy.graph import Graph
 from torch_lazy.memory import allocator
 
@@ -34,6 +37,7 @@ class Built:
     """An executable as data."""
 
     bytecode: bytes
+    steps: Steps | None
     library: bytes | None
     kernels: dict[str, int]
     """Each kernel's name in the bytecode, and its number in the library."""
@@ -49,12 +53,12 @@ class Built:
 def build_library(code: "Code", graph: Graph) -> Built:
     from torch_lazy._torch.inductor import codegen, tuning
 
-    python, cpp, kernels = take_apart(code.source, [*SUPPLIED, *code.constants])
-    bytecode = marshal.dumps(compile(python, "<inductor>", "exec"))
-    library = None if cpp is None else codegen.build_library(cpp)
+    parts = take_apart(code.source, [*SUPPLIED, *code.constants], len(graph.symbols))
+    bytecode = marshal.dumps(compile(parts.python, "<inductor>", "exec"))
+    library = None if parts.cpp is None else codegen.build_library(parts.cpp)
     gemm = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
     rest = code.constants, code.guards, dict(graph.donations), gemm, dict(tuning.unapplied)
-    return Built(bytecode, library, kernels, *rest)
+    return Built(bytecode, parts.steps, library, parts.kernels, *rest)
 
 
 class InductorExecutable:
@@ -64,15 +68,34 @@ class InductorExecutable:
         self._donations = sorted(built.donations.items())
         if built.gemm_library is not None:
             matmul.load_own_kernel(built.gemm_library)
-        namespace = {**SUPPLIED, **built.constants, **_kernels(built)}
-        exec(marshal.loads(built.bytecode), namespace)
-        self._call: Any = namespace["call"]
+        self._namespace: dict[str, Any] = {**SUPPLIED, **built.constants, **_kernels(built)}
+        exec(marshal.loads(built.bytecode), self._namespace)
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         self._runs += 1
         if self._runs == _SETTLED:
             allocator.trim_heap()
-        return with_donors(self._call(list(inputs)), inputs, self._donations)
+        if native.is_on and self.built.steps is not None:
+            wrapper, integers, symbols = self._native
+            table = integers(*inputs[len(inputs) - symbols :])
+            returned = native.library.run_wrapper(wrapper, inputs, table, matmul.routes())
+        else:
+            returned = self._namespace["call"](list(inputs))
+        return with_donors(returned, inputs, self._donations)
+
+    @functools.cached_property
+    def _native(self) -> tuple[Any, Callable[..., list[int]], int]:
+        """The wrapper; the function for its table of integers; how many symbols that takes."""
+        steps, namespace = self.built.steps, self._namespace
+        assert steps is not None
+        exec(marshal.loads(steps.bytecode), namespace)
+        wrapper = native.library.new_wrapper({
+            "steps": steps.steps, "registers": steps.registers, "outputs": steps.outputs,
+            "kernels": {name: namespace[name].__self__ for name in self.built.kernels},
+            "lambdas": namespace["lambdas"], "choose": matmul.choose_and_run,
+            "allocate": allocator.empty, "least_kept": allocator.MIN_BYTES,
+        })  # fmt: skip
+        return wrapper, namespace["integers"], namespace["integers"].__code__.co_argcount
 
     def fits(self, sizes: Sequence[int]) -> bool:
         return guards_hold(self.built.guards, sizes)

@@ -8,9 +8,11 @@ import ctypes
 import re
 import tempfile
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch_lazy.backends.inductor.cpu.memory_plan import plan_memory
+from torch_lazy.backends.inductor.cpu.steps import Steps, steps_of
 
 _BINDINGS = r"""
 #include <Python.h>
@@ -76,11 +78,19 @@ _Kernel = tuple[tuple[str, ...], str]
 """Its arguments' C types, and its source."""
 
 
-def take_apart(source: str, supplied: Collection[str]) -> tuple[str, str | None, dict[str, int]]:
-    """The Python that defines `call`; the C++, if any; and each kernel's number in that, by name.
+@dataclass(frozen=True, slots=True)
+class Parts:
+    python: str
+    """It defines `call`, and keeps only the statements that this needs."""
+    steps: Steps | None
+    """The same `call`, for the native path."""
+    cpp: str | None
+    kernels: dict[str, int]
+    """Each one's number in the C++, by name."""
 
-    The Python keeps only the statements that `call` needs, less those for the `supplied` names.
-    """
+
+def take_apart(source: str, supplied: Collection[str], symbols: int) -> Parts:
+    """The `supplied` names are not defined. `call` takes that many `symbols` after its tensors."""
     kernels: dict[_Kernel, int] = {}
     numbers: dict[str, int] = {}
     statements = []
@@ -91,9 +101,18 @@ def take_apart(source: str, supplied: Collection[str]) -> tuple[str, str | None,
                 numbers[name] = kernels.setdefault((tuple(types), code), len(kernels))
             case _:
                 statements.append(statement)
-    plan_memory(ast.Module(statements, []))
-    python = ast.Module(_needed(statements, {*supplied, *numbers}), [])
-    return ast.unparse(python), _one_file(list(kernels)) if kernels else None, numbers
+    module = ast.Module(statements, [])
+    (call,) = (x for x in ast.walk(module) if isinstance(x, ast.FunctionDef) and x.name == "call")
+    plan_memory(call)
+    python = ast.unparse(ast.Module(_needed(statements, {*supplied, *numbers}), []))
+    distinct = list(kernels)
+    kinds = {name: _kinds(distinct[number][0]) for name, number in numbers.items()}
+    cpp = _one_file(distinct) if kernels else None
+    return Parts(python, steps_of(call, symbols, kinds), cpp, numbers)
+
+
+def _kinds(types: tuple[str, ...]) -> str:
+    return "".join("p" if "*" in x else "i" if "int" in x else "f" for x in types)
 
 
 def load_library(library: bytes, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
@@ -129,7 +148,7 @@ def _one_file(kernels: list[_Kernel]) -> str:
         body = _INCLUDE.sub("", code).replace('extern "C"', "static")
         body = _FUNCTION_CALL.sub(r"quick::\2(\1)", _STORE.sub(_CHECKED_STORE, body))
         parts.append(f"namespace k{number} {{{body}}}")
-        kinds = "".join("p" if "*" in x else "i" if "int" in x else "f" for x in types)
+        kinds = _kinds(types)
         arguments = ", ".join(
             f"({type_}) w[{i}].{_MEMBERS[kind]}"
             for i, (type_, kind) in enumerate(zip(types, kinds, strict=True))

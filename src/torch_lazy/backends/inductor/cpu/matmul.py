@@ -38,8 +38,13 @@ def _by_aten(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> 
         torch.addmm(bias, a, b, out=out)
 
 
+def _suits_own_kernel(a: torch.Tensor, out: torch.Tensor) -> bool:
+    """`_may_choose` has looked at the other operands."""
+    return 1 in a.stride() and out.stride(1) == 1
+
+
 def _by_own_kernel(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-    if 1 not in a.stride() or out.stride(1) != 1:  # `_may_choose` has looked at `b`.
+    if not _suits_own_kernel(a, out):
         return _by_aten(bias, a, b, out)
     sizes = torch.get_num_threads(), *a.shape, b.shape[1]
     factors = a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride()
@@ -96,15 +101,34 @@ class _Trial:
 _chosen: dict[Any, _Route] = {}
 
 
-def _matmul(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+def _route_for(bias: Any, a: torch.Tensor, b: torch.Tensor) -> _Route:
     (rows, inner), columns = a.shape, b.shape[1]
     if rows * inner * columns < MIN_MULTIPLIES or not _may_choose(bias, a, b):
-        return _by_aten(bias, a, b, out)
+        return _by_aten
     # Sizes go by their order of magnitude, so that a new sequence length needs no new trial.
     sizes = rows.bit_length(), inner.bit_length(), columns.bit_length()
     key = sizes, a.is_contiguous(), b.is_contiguous(), b.stride() == (1, inner)
-    route = _chosen.get(key) or _chosen.setdefault(key, _Trial(key))
-    return route(bias, a, b, out)
+    return _chosen.get(key) or _chosen.setdefault(key, _Trial(key))
+
+
+def _matmul(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> _Route:
+    route = _route_for(bias, a, b)
+    route(bias, a, b, out)
+    return route
+
+
+def choose_and_run(*operands: Any) -> int | None:
+    """For the native wrapper. Gives the address of `gemm`, 0 for ATen, or None during a trial."""
+    bias, a, b, out = (None, *operands)[-4:]
+    route = _matmul(bias, a, b, out)
+    if route is _by_own_kernel and _suits_own_kernel(a, out):
+        return ctypes.cast(_own_kernel.gemm, ctypes.c_void_p).value
+    return None if isinstance(route, _Trial) else 0
+
+
+def routes() -> object:
+    """Another object once the choices so far no longer hold."""
+    return _chosen
 
 
 def _may_choose(bias: Any, a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -32,9 +32,8 @@ class _Block:
     offset: int = field(init=False)
 
 
-def plan_memory(module: ast.Module) -> None:
+def plan_memory(call: ast.FunctionDef) -> None:
     """Rewrite `call` to take its temporaries from `arena(nbytes)`."""
-    (call,) = (x for x in ast.walk(module) if isinstance(x, ast.FunctionDef) and x.name == "call")
     placed = _placed([each for each in _blocks(call.body) if not each.escapes])
     if not placed:
         return
