@@ -10,7 +10,7 @@ SWEEP := PYTHONPATH=tests/support $(BIN)/python tests/sweeps
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
 .PHONY: demo test pytest lint conformance sweep sweep-edges sweep-samples sweep-programs sweep-alarms \
-	bench test-slow test-distributed test-install test-simulated-gpu clean
+	bench test-slow test-sanitized test-distributed test-install test-simulated-gpu clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -25,6 +25,14 @@ pytest: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(PYTEST) -m slow $(ARGS)
+
+# The native path under AddressSanitizer and UBSan. Its checks of virtual calls need libtorch
+# to be built with it too.
+test-sanitized: .venv/has-dev
+	NATIVE_FLAGS="-g -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all" \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc $(PYTEST) --capture=sys \
+		tests/native/test_twins.py tests/native/test_wrapper.py tests/trace tests/device/test_storage.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -61,6 +69,7 @@ bench: .venv/has-dev
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/warm_up.py
 	$(BIN)/python benchmarks/recording.py
+	$(BIN)/python benchmarks/host_bound.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/ddp.py
 

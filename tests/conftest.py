@@ -91,7 +91,7 @@ def native_library(pytestconfig):
     build.FLAGS += os.environ.get("NATIVE_FLAGS", "-Wall -Wextra -Werror").split()
     torch_lazy.config.cache_dir = pytestconfig.cache.mkdir("native") / "cache"
     torch_lazy.config.native = "on"
-    torch.empty(0, device="lazy")
+    torch.empty(0).to("lazy")
     return torch_lazy.config.cache_dir / f"{build.key()}{disk.LIBRARY_SUFFIX}"
 
 

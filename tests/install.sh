@@ -19,6 +19,8 @@ assert "site-packages" in torch_lazy.__file__, torch_lazy.__file__
 assert files("torch_lazy").joinpath("py.typed").is_file()
 assert (torch.arange(3, device="lazy") * 2 + 1).tolist() == [1, 3, 5]
 assert torch_lazy.metrics.counter_value("ExecuteCompiled") == 1
+torch_lazy.config.native = "on"
+assert (torch.arange(3, device="lazy") * 2 + 1).tolist() == [1, 3, 5]
 PY
     echo "$1: ok"
 }

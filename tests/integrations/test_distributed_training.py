@@ -4,16 +4,19 @@ import contextlib
 import os
 import signal
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import CPU, LAZY, assert_same, count, fallbacks, ramp, use
+from helpers import CPU, LAZY, CheckingBackend, assert_same, count, fallbacks, ramp, use
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_lazy
 from torch_lazy import mark_step
+from torch_lazy.runtime import cuts
+from torch_lazy.runtime.compile import policy
 from torch_lazy.trace.storage.buffer import buffer_of
 
 BACKENDS = ["checking", "owning"]
@@ -281,6 +284,35 @@ def compile_together(rank):
 
 def test_ranks_compile_each_graph_once_between_them(ranks):
     assert sum(ranks.run(compile_together)) == 2
+
+
+def ddp_in_regions(rank, device):
+    torch.manual_seed(0)
+    layers = (x for _ in range(48) for x in (nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh()))
+    model = DistributedDataParallel(nn.Sequential(*layers, nn.Linear(4, 3)).to(device))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, eps=1e-3)
+    torch.manual_seed(rank)
+    train(model, device, 4, optimizer=optimizer)
+    torch_lazy.wait_compiles()
+    torch_lazy.metrics.reset()
+    train(model, device, 2, optimizer=optimizer)
+    return model.state_dict()
+
+
+def compare_in_regions(rank):
+    regional = type("Regional", (CheckingBackend,), {"accepts_regions": True})
+    torch_lazy.register_backend("regional", lambda: regional())
+    use("regional", compile="background")
+    with mock.patch.object(policy, "MANY_OPS", 0):
+        wanted, got = (ddp_in_regions(rank, device) for device in (CPU, LAZY))
+    assert_same(got, wanted, rtol=0, atol=2e-6)
+    assert count("ExecuteCompiled") == 4 and not count("ExecuteMixed") + count("ExecuteInterpreted")
+    graphs = sorted(cuts.cache.entries(), key=lambda each: each.last_used)[-2:]
+    assert all(x.schedule.distinct_ops < len(x.lines) / 2 and not x.executables() for x in graphs)
+
+
+def test_ddp_reaches_eagers_weights_in_regions(ranks):
+    ranks.run(compare_in_regions)
 
 
 def free_gathered_parameters(rank):

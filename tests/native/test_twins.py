@@ -1,7 +1,5 @@
 """The native path makes the same tapes and answers as Python's, and without running Python."""
 
-import collections
-import contextlib
 import gc
 import os
 import random
@@ -12,7 +10,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import CPU, LAZY, assert_matches_eager, assert_same, count, ramp
+from helpers import CPU, LAZY, assert_matches_eager, assert_same, count, counting_our_calls, ramp
 from programs import PROGRAMS
 from random_programs import program_for
 from torch import nn
@@ -20,7 +18,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_lazy
 from torch_lazy import config
-from torch_lazy.config import PACKAGE_DIR
 from torch_lazy.runtime import cuts
 from torch_lazy.trace import source_lines
 from torch_lazy.trace.device_state import states
@@ -115,21 +112,6 @@ def mixed_precision(device):
 def test_autocast():
     assert assert_twins(mixed_precision)
     assert_matches_eager(mixed_precision)
-
-
-@contextlib.contextmanager
-def counting_our_calls():
-    calls = collections.Counter()
-
-    def note(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(str(PACKAGE_DIR)):
-            calls[frame.f_code.co_name] += 1
-
-    sys.setprofile(note)
-    try:
-        yield calls
-    finally:
-        sys.setprofile(None)
 
 
 @pytest.mark.parametrize("mode", ["training", "autocast", "inference"])

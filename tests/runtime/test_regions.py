@@ -383,6 +383,33 @@ def test_short_runs_add_up_to_a_compile(monkeypatch):
     assert compiles[0] == 0 and compiles[-1] == 1
 
 
+def test_a_steps_small_graph_earns_its_compile_from_the_large_one(monkeypatch):
+    """By this clock only the executable takes time: 1 s for each run."""
+    now = [0.0]
+    monkeypatch.setattr(cuts, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    install(with_tanh(lambda run, inputs: (now.append(now.pop() + 1), run(*inputs))[1]))
+    x = ramp(3).to(LAZY)
+    x.tanh().cpu(), x.tanh().cpu(), wait_compiles()
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", 0.1)
+    compiles = []
+    for _ in range(12):
+        x.tanh().cpu(), x.sin().cpu(), queue.wait()
+        compiles.append(count("BackendCompile"))
+    assert compiles == [1] * 10 + [2] * 2
+
+
+def test_a_whole_graph_that_fails_to_compile_stays_in_its_regions(monkeypatch):
+    training = Training().compiled().steps(1)
+    monkeypatch.setattr(Regional, "compile", lambda *_: 1 / 0)
+    monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", -100)
+    training.steps(1)
+    queue.wait()
+    torch_lazy.metrics.reset()
+    with pytest.warns(UserWarning, match="stays in its regions"):
+        training.steps(2)
+    assert runs() == [2, 0, 0]
+
+
 def test_deterministic_steps_are_compiled_from_the_same_step_whatever_the_disk_holds(monkeypatch):
     monkeypatch.setattr(policy, "SECONDS_PER_GRAPH", 0)
     monkeypatch.setattr(policy, "SECONDS_PER_OP", 1e-5)

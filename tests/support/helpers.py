@@ -1,5 +1,7 @@
 """What the tests share. Eager PyTorch on the CPU is the oracle."""
 
+import collections
+import contextlib
 import os
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 import torch_lazy
+from torch_lazy.config import PACKAGE_DIR
 from torch_lazy.memory import hardware
 
 SUPPORT = Path(__file__).parent
@@ -60,6 +63,21 @@ def fallbacks():
 
 def recorded_ops():
     return sum(count(x) for x in torch_lazy.metrics.counter_names() if x.startswith("lazy::"))
+
+
+@contextlib.contextmanager
+def counting_our_calls():
+    calls = collections.Counter()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(str(PACKAGE_DIR)):
+            calls[frame.f_code.co_name] += 1
+
+    sys.setprofile(note)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
 
 
 def ramp(*shape, dtype=torch.float32):

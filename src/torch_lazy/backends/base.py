@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from torch_lazy import native
 from torch_lazy._torch.dispatch import Op
 from torch_lazy.graph import Device, Graph, Node
 from torch_lazy.memory import hardware
@@ -63,7 +64,7 @@ class Backend(abc.ABC):
 
     def upload_scalars(self, values: Sequence[Any], dtype: torch.dtype, device: Device) -> Any:
         """Turn Python numbers into a vector. A graph's run-time scalars arrive so, on each run."""
-        return self.upload(torch.tensor(values, dtype=dtype, device="cpu"), device)
+        return self.upload(vector_of(values, dtype), device)
 
     def download(self, data: Any) -> torch.Tensor:
         """The data as a CPU tensor, once it is ready.
@@ -145,6 +146,11 @@ class Backend(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds. Called once, when the process exits."""
+
+
+def vector_of(values: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+    vector = native.library.vector_of(tuple(values), dtype) if native.is_on else None
+    return torch.tensor(values, dtype=dtype, device="cpu") if vector is None else vector
 
 
 def serializes(backend: Backend) -> bool:

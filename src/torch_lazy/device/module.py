@@ -6,12 +6,13 @@ from typing import TypeAlias
 
 import torch
 
+from torch_lazy import metrics
 from torch_lazy.backends import topology
 from torch_lazy.config import config
 from torch_lazy.device import native_path
 from torch_lazy.device.streams import Event, Stream, current_stream, stream
 from torch_lazy.memory import allocator, hardware, weight_cache
-from torch_lazy.runtime import closures, events, executor
+from torch_lazy.runtime import closures, cuts, events, executor
 from torch_lazy.runtime.closures import add_step_closure
 from torch_lazy.trace.device_state import state_for, states
 from torch_lazy.trace.storage.buffer import bytes_held
@@ -72,7 +73,12 @@ def synchronize(device: _Device = None) -> None:
 
 def memory_allocated(device: _Device = None) -> int:
     """The bytes of the live tensors on a device, or on all, that have been computed or uploaded."""
+    for state in list(states.values()):
+        cuts.land(state)
     return bytes_held(named_device(device))
+
+
+metrics.gauges["DeviceBytes"] = memory_allocated
 
 
 def empty_cache() -> None:

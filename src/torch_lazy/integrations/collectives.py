@@ -20,7 +20,7 @@ from torch_lazy._torch.tensors import map_tensors
 from torch_lazy.backends import topology
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import hardware
-from torch_lazy.runtime import events, executor
+from torch_lazy.runtime import cuts, events, executor
 from torch_lazy.runtime.execute import futures
 from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
 from torch_lazy.runtime.execute.futures import Future, PendingWrite, View
@@ -55,6 +55,7 @@ def install() -> None:
 def _cut(state: DeviceState, tensors: list[torch.Tensor]) -> None:
     with lock:
         state.refuse_in_capture()  # A capture must send nothing, even if its tape is empty.
+        cuts.land(state)
         pack(state, map(buffer_of, tensors))
         executor.cut(state, events.COLLECTIVE)
 

@@ -35,7 +35,7 @@ def extent_of(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
 
 def arena(nbytes: int) -> torch.Tensor:
     """At least that many bytes, for as long as the tensor or a view of it lives."""
-    if not _arena or len(_arena[0]) < nbytes or is_shared(_arena[0]):
+    if not _arena or _arena[0].nbytes < nbytes or is_shared(_arena[0]):
         _arena.clear()
         release(nbytes)
         _arena.append(empty_strided_cpu((nbytes,), (1,), torch.uint8))

@@ -78,6 +78,28 @@ Ref have_layouts(Given given) {
   return Ref::to(Py_True);
 }
 
+template <class Element, class Convert>
+bool fill(const at::TensorBase& vector, Given numbers, PyTypeObject& type, Convert convert) {
+  auto* data = static_cast<Element*>(vector.mutable_data_ptr());
+  for (PyObject* each : numbers) {
+    if (!Py_IS_TYPE(each, &type)) return false;
+    *data++ = static_cast<Element>(convert(each));
+  }
+  return PyErr_Occurred() ? (PyErr_Clear(), false) : true;
+}
+
+// `torch.tensor` of floats or of integers, on the CPU. None for other numbers or dtypes.
+Ref vector_of(Given given) {
+  Given numbers = items(given.at(0));
+  auto dtype = unwrap<c10::ScalarType>(given.at(1));
+  at::TensorBase vector = at::detail::empty_cpu(static_cast<int64_t>(numbers.size()), dtype);
+  bool is_filled =
+      (dtype == c10::kFloat && fill<float>(vector, numbers, PyFloat_Type, PyFloat_AsDouble)) ||
+      (dtype == c10::kDouble && fill<double>(vector, numbers, PyFloat_Type, PyFloat_AsDouble)) ||
+      (dtype == c10::kLong && fill<int64_t>(vector, numbers, PyLong_Type, to_int));
+  return is_filled ? Ref(THPVariable_Wrap(vector)) : none();
+}
+
 template <Ref (*function)(Given)>
 PyMethodDef method(const char* name) {
   auto wrapper = +[](PyObject*, PyObject* const* given, Py_ssize_t count) -> PyObject* {
@@ -93,11 +115,17 @@ PyMethodDef method(const char* name) {
 }
 
 PyMethodDef methods[] = {
-    method<connect>("connect"),           method<set_kernel>("set_kernel"),
-    method<forget>("forget_calls"),       method<give_all>("give_buffers"),
-    method<give_one>("give_buffer_to"),   method<run_plainly>("run_plainly"),
-    method<new_wrapper>("new_wrapper"),   method<run_wrapper>("run_wrapper"),
-    method<have_layouts>("have_layouts"), {},
+    method<connect>("connect"),
+    method<set_kernel>("set_kernel"),
+    method<forget>("forget_calls"),
+    method<give_all>("give_buffers"),
+    method<give_one>("give_buffer_to"),
+    method<run_plainly>("run_plainly"),
+    method<new_wrapper>("new_wrapper"),
+    method<run_wrapper>("run_wrapper"),
+    method<have_layouts>("have_layouts"),
+    method<vector_of>("vector_of"),
+    {},
 };
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,

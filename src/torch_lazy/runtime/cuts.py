@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import functools
 import itertools
 import threading
 import time
@@ -40,6 +41,8 @@ _Calls = list[tuple[Entry, Compiled]]
 
 OUT_OF_MEMORY = "its executable ran out of memory, so that run was interpreted"
 
+_NEEDS_NO_RESULT = frozenset({events.MARK_STEP, events.OPTIMIZER, events.LONG_TAPE})
+
 cache = GraphCache()
 
 observers: list[Callable[[Entry, Run], Callable[[bool], None] | None]] = []
@@ -51,6 +54,8 @@ depth = 0
 _interpreted_runs = metrics.counter("ExecuteInterpreted")
 _compiled_runs = metrics.counter("ExecuteCompiled")
 _mixed_runs = metrics.counter("ExecuteMixed")
+_last_cut = 0.0
+"""Its seconds."""
 _seed = 0
 _seeded: weakref.WeakSet[Backend] | None = None
 """The backends that have the user's latest seed, or None if there has been no seed."""
@@ -62,11 +67,17 @@ def offer_seed(seed: int) -> None:
 
 
 def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None) -> None:
-    """Run everything pending on a device."""
+    """Run everything pending on a device. At the end of a step, the last run may stay in flight."""
     global depth
+    may_leave = cause in _NEEDS_NO_RESULT
     with lock:
         # It repeats if a signal's handler returns, or one or a finalizer records meanwhile.
         while state.has_pending_ops:
+            if state.unfinished and state.unfinished.in_flight:
+                if may_leave and not state.tape.length:
+                    return
+                land(state)
+                continue
             if state.pending_writes and not state.unfinished:
                 futures.wait_for_inputs(state)
             site = site or user_line()
@@ -91,6 +102,19 @@ def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None
                 if each.trial is not None and backend is not None:
                     first_run.follow_up(each, backend, executor)
             _announce(entry, cause, site, calls)
+
+
+def land(state: DeviceState) -> None:
+    """Wait for the run that is in flight, if one is, and finish it. Later ops stay pending."""
+    global depth
+    if state.unfinished:
+        with lock:
+            if (run := state.unfinished) and run.in_flight:
+                depth += 1
+                try:
+                    run.in_flight()
+                finally:
+                    depth -= 1
 
 
 def raise_failure(state: DeviceState) -> None:
@@ -130,12 +154,7 @@ def _run_somehow(entry: Entry, run: Run, backend: Backend | None, executor: Hook
     except Warning:
         raise  # The user has made warnings errors. The run is still to be done.
     except Exception as error:
-        if run.is_settled and not isinstance(error, InputsLost):
-            return []  # By a handler's cut.
-        if is_out_of_memory(error):
-            traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
-        failure = None if run.is_settled else _interpret(entry, run)
-        _report_fault(error, entry, backend, compiled, failure)
+        _recover(error, entry, run, backend, compiled)
         return []
     if in_regions is not None:
         return _run_in_regions(in_regions, entry, backend)
@@ -146,8 +165,19 @@ def _run_somehow(entry: Entry, run: Run, backend: Backend | None, executor: Hook
         return calls if entry.trial[0].mismatch is None else []
     is_one_whole_run = run.is_settled and (has_run or compiled is None)
     if is_one_whole_run and (entry.speed_check or entry.is_candidate):
-        policy.after_run(entry, time.perf_counter() - start, backend, executor)
+        policy.after_run(entry, time.perf_counter() - start, _last_cut, backend, executor)
     return calls
+
+
+def _recover(
+    error: Exception, entry: Entry, run: Run, backend: Backend, compiled: Compiled | None
+) -> None:
+    if run.is_settled and not isinstance(error, InputsLost):
+        return  # By a handler's cut.
+    if is_out_of_memory(error):
+        traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
+    failure = None if run.is_settled else _interpret(entry, run)
+    _report_fault(error, entry, backend, compiled, failure)
 
 
 def _run_in_regions(run: regions.RunInRegions, entry: Entry, backend: Backend) -> _Calls:
@@ -174,12 +204,31 @@ def _run(compiled: Compiled, entry: Entry, run: Run, backend: Backend, executor:
     is_checked = first_run.is_due(compiled, backend)
     span = events.span("checking" if is_checked else "compiled", entry.number)
     with span, HeldInterrupt(), bare_kernels(), no_overrides():
-        if run.is_settled or run.done:  # By a handler's cut.
+        if run.is_settled or run.done or run.in_flight:  # By a handler's cut.
             return False
         _compiled_runs.value += 1
         if is_checked:
             return first_run.run_checked(compiled, entry, run, executor)
-        return compiled.run(run, executor.execute)
+        finish = compiled.start(run, executor.execute)
+        if not compiled.would_wait or entry.speed_check:
+            return finish()
+        run.leave_in_flight(functools.partial(_land, finish, entry, run, backend, compiled))
+        return True
+
+
+def _land(
+    finish: Callable[[], bool], entry: Entry, run: Run, backend: Backend, compiled: Compiled
+) -> None:
+    try:
+        with events.span("waiting"), HeldInterrupt(), bare_kernels(), no_overrides():
+            if run.in_flight is None:  # A handler has read meanwhile.
+                return
+            run.in_flight = None
+            has_passed = finish()
+    except Exception as error:
+        return _recover(error, entry, run, backend, compiled)
+    if not has_passed:
+        _interpret(entry, run)
 
 
 def _interpret(entry: Entry, run: Run) -> Failure | None:
@@ -190,7 +239,7 @@ def _interpret(entry: Entry, run: Run) -> Failure | None:
         bare_kernels(),
         no_overrides(),
     ):
-        if run.is_settled:
+        if run.is_settled or run.in_flight:
             return None
         _interpreted_runs.value += 1
         allocator.release(entry.program.nbytes)
@@ -219,11 +268,12 @@ def _report_fault(
     jobs.note_failure(entry, error)
     if config.compile == "blocking" and not isinstance(error, BackendUnavailable):
         raise error
-    jobs.warn_of_failure(error, config.backend, backend)
+    jobs.warn_of_failure(error, entry, config.backend, backend)
 
 
 def _report(entry: Entry, cause: str, site: str, seconds: float, calls: _Calls) -> None:
-    ops = len(entry.program.instructions)
+    global _last_cut
+    _last_cut, ops = seconds, len(entry.program.instructions)
     how = "compiled" if calls else "interpreted"
     events.logger.debug(
         "graph %d (%d ops) ran %s, cut by %s at %s", entry.number, ops, how, cause, site
@@ -269,6 +319,7 @@ def _left_over(entry: Entry, compiled: Compiled) -> list[tuple[str, str]]:
 @atexit.register
 def _report_unraised() -> None:
     for state in states.values():
+        land(state)
         for failure in state.errors.unraised.values():
             message = f"an op failed, and nothing was read afterwards: {failure.message}"
             warnings.warn(message, stacklevel=1)

@@ -21,6 +21,7 @@ from torch_lazy.runtime.execute import futures
 from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
 from torch_lazy.runtime.postpone import postponing
 from torch_lazy.trace.device_state import DeviceState, state_for, states
+from torch_lazy.trace.run import IN_FLIGHT
 from torch_lazy.trace.storage import pool
 from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure, buffer_of
 from torch_lazy.trace.tape import lock
@@ -92,8 +93,10 @@ class GraphExecutor:
             if not self._overrides("should_sync_tensor"):
                 cuts.cut(state, self, events.MARK_STEP)
                 return
+            cuts.land(state)
             with postponing(state, lambda buffer: self.should_sync_tensor(info_of(buffer))):
                 cuts.cut(state, self, events.MARK_STEP)
+                cuts.land(state)
             if state.errors.unraised:  # A postponed op that fails must not be reported twice.
                 cuts.cut(state, self, events.MARK_STEP)
 
@@ -193,6 +196,7 @@ def wait_for(chosen: Sequence[DeviceState]) -> None:
         if futures.outstanding:
             futures.wait_for_all(lambda future: future.awaited)
         for state in chosen:
+            cuts.land(state)
             if results := list(state.unawaited):
                 state.unawaited.clear()
                 with events.span("waiting"):
@@ -206,7 +210,8 @@ def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
     global reads
     reads += 1
     state = states[buffer.ordinal]
-    if buffer.data is None:
+    cuts.land(state)
+    if buffer.data is None or buffer.data is IN_FLIGHT:
         cut(state, events.READ)
     if state.pending_writes:
         futures.wait_for_buffer(buffer, [view])
@@ -224,6 +229,7 @@ def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
 def for_write(buffer: Buffer, view: futures.View, cause: str, on_host: bool) -> torch.Tensor:
     """As `read`, once no pending op needs the data. With `on_host` it leaves the backend."""
     state = states[buffer.ordinal]
+    cuts.land(state)
     if buffer.slot >= 0 or state.unfinished:
         cut(state, cause)
     if isinstance(data := state.for_write(buffer), BackendData) and on_host:

@@ -12,7 +12,7 @@ from torch_lazy.graph import Graph
 from torch_lazy.graph.dot import to_dot
 from torch_lazy.graph.passes.partition import partition
 from torch_lazy.lowering.subprogram import Subprogram
-from torch_lazy.runtime import events, executor
+from torch_lazy.runtime import cuts, events, executor
 from torch_lazy.runtime.execute import futures
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import Buffer, buffer_of, is_lazy
@@ -43,6 +43,7 @@ def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
     (device,) = devices
     state = states[device.index]
     with lock:
+        cuts.land(state)
         if state.unfinished:
             executor.cut(state, events.SYNCHRONIZE)
         futures.wait_for_inputs(state)

@@ -45,7 +45,7 @@ class RunInRegions:
         """Chooses each region's executable. The entry must have its schedule."""
         self._entry, self._run, self._backend, self._executor = entry, run, backend, executor
         self._schedule: Schedule = entry.schedule
-        self._parts = [Part(run, call) for call, _ in self._schedule.calls]
+        self._parts = self._schedule.parts_of(run)
         self._chosen: dict[Entry, Compiled | None] = {}
         for region, positions in self._schedule.regions.items():
             parts = [self._parts[i] for i in positions]
@@ -55,7 +55,7 @@ class RunInRegions:
             entry.misfit = entry.misfit or region.misfit
         self._seconds = dict.fromkeys(self._chosen, 0.0)
         self._is_timed = True
-        self.was_checked = False
+        self._is_checked = False
         self.compiled_calls: list[tuple[Entry, Compiled]] = []
         self.fault: Fault | None = None
         self.failure: Failure | None = None
@@ -64,8 +64,8 @@ class RunInRegions:
     def run(self) -> bool:
         """False if a signal's handler has cut first. An interrupt may leave the run unfinished."""
         run, chosen = self._run, [*filter(None, self._chosen.values())]
-        self.was_checked = any(first_run.is_due(each, self._backend) for each in chosen)
-        kind = "checking" if self.was_checked else "compiled" if chosen else "interpreted"
+        self._is_checked = any(first_run.is_due(each, self._backend) for each in chosen)
+        kind = "checking" if self._is_checked else "compiled" if chosen else "interpreted"
         with (
             events.span(kind, self._entry.number),
             HeldInterrupt() as interrupt,
@@ -73,7 +73,7 @@ class RunInRegions:
             bare_kernels(),
             no_overrides(),
         ):
-            if run.is_settled or run.done:
+            if run.is_settled or run.done or run.in_flight:
                 return False
             self._call_each(interrupt)
         return True
@@ -89,8 +89,7 @@ class RunInRegions:
             start = time.perf_counter()
             if not self._run_compiled(region, part) and self.fault is None:
                 allocator.release(region.program.nbytes)
-                inputs = [call.slots[i] for i in call.inputs]
-                evict(run.values, schedule.program.layouts, only=inputs)
+                evict(run.values, self._entry.program.layouts, only=call.input_slots)
                 program = run.reordered or self._entry.program
                 self.failure = interpret(program, run, interrupt, call.end)
             self._seconds[region] += time.perf_counter() - start
@@ -106,7 +105,7 @@ class RunInRegions:
             return False
         try:
             with part:
-                if self.was_checked and first_run.is_due(compiled, self._backend):
+                if self._is_checked and first_run.is_due(compiled, self._backend):
                     first_run.run_checked(compiled, region, part, self._executor)
                 else:
                     compiled.run(part, self._executor.execute)
@@ -128,5 +127,5 @@ class RunInRegions:
         self.failure = interpret(program, run, interrupt)
 
     def note_costs(self) -> None:
-        if self._run.is_settled and self._is_timed and not (self.was_checked or self.failure):
+        if self._run.is_settled and self._is_timed and not (self._is_checked or self.failure):
             policy.after_regions(self._entry, self._seconds, self._backend, self._executor)

@@ -1,7 +1,7 @@
 """A sealed tape, from its cut until its buffers have their values."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -10,6 +10,9 @@ from torch_lazy.memory import weight_cache
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
 from torch_lazy.trace.tape import Tape
+
+IN_FLIGHT = Failure(RuntimeError, "this tensor's run has not finished")
+"""A result's data meanwhile. None would not tell whether a later op has written it too."""
 
 
 @dataclass(slots=True)
@@ -21,7 +24,7 @@ class Errors:
 
 
 class Run:
-    """An interrupt may leave it unfinished. Recording then goes on, and the next cut resumes it."""
+    """It may be left unfinished, by an interrupt or in flight. Recording then goes on."""
 
     def __init__(
         self, tape: Tape, successor: Tape, errors: Errors, unawaited: WeakSet[BackendData]
@@ -37,9 +40,17 @@ class Run:
         self.reordered: Program | None = None
         """Set once `done` counts in another order than the recorded one."""
         self.is_settled = False
+        self.in_flight: Callable[[], object] | None = None
+        """Set while an executable that has returned may still be running. It finishes the run."""
         self.errors = errors
         self.unawaited = unawaited
         self._successor = successor
+
+    def leave_in_flight(self, finish: Callable[[], object]) -> None:
+        self.in_flight = finish
+        for buffer in self.live.values():
+            if buffer.data is None and buffer.slot < 0:
+                buffer.data = IN_FLIGHT
 
     def has_poisoned_input(self) -> bool:
         return bool(self.errors.stale) or Failure in map(type, self.values.values())

@@ -16,7 +16,7 @@ from torch.utils.dlpack import from_dlpack
 from torch_lazy import metrics
 from torch_lazy._torch.decompositions import functional_decompositions
 from torch_lazy._torch.dispatch import Op, overloads_of, schema_of
-from torch_lazy.backends.base import Backend, Executable
+from torch_lazy.backends.base import Backend, Executable, vector_of
 from torch_lazy.backends.topology import default_device
 from torch_lazy.backends.xla.dtypes import TO_JAX, TO_TORCH
 from torch_lazy.backends.xla.executable import XlaExecutable, to_stablehlo
@@ -81,7 +81,7 @@ class XlaBackend(Backend):
 
     def upload_scalars(self, values: Sequence[Any], dtype: torch.dtype, device: Device) -> Any:
         # An executable takes a NumPy array for far less than `device_put` costs.
-        return torch.tensor(values, dtype=dtype, device="cpu").numpy()
+        return vector_of(values, dtype).numpy()
 
     def download(self, data: Any) -> torch.Tensor:
         if not isinstance(data, jax.Array):

@@ -23,6 +23,8 @@ class Call:
     """The own slots that a later call uses."""
     numbers: list[int]
     """The positions of its numbers among the tape's."""
+    input_slots: list[int]
+    """The whole program's, for each of `inputs`."""
 
 
 class Outline:
@@ -49,5 +51,6 @@ class Outline:
                 inputs=[i for slot, i in own.items() if slot not in made],
                 handed_on=[i for slot, i in own.items() if last_use[slot] >= end],
                 numbers=[each.first_number + i for each in ops for i in range(len(each.slots))],
+                input_slots=[slot for slot in own if slot not in made],
             )
             self.calls.append(call)

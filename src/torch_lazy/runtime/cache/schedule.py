@@ -1,6 +1,7 @@
 """A large graph as calls of regions, each of which is an entry of its own."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from torch_lazy.lowering.regions import repeats
 from torch_lazy.lowering.regions.outline import Call, Outline
 from torch_lazy.runtime.cache.graphs import Entry, key_of, regions
+from torch_lazy.runtime.execute.part import Kept, Part
 from torch_lazy.trace.program import Program, encode
+from torch_lazy.trace.run import Run
 
 _signature_of = operator.attrgetter("signature")
 
@@ -25,7 +28,7 @@ class Schedule:
         signatures = [*map(_signature_of, map(instructions.__getitem__, outline.order))]
         known: dict[Any, Entry] = {}
         for position, call in enumerate(outline.calls):
-            inputs = [layouts[call.slots[i]] for i in call.inputs]
+            inputs = [layouts[slot] for slot in call.input_slots]
             likeness = call.wiring, *signatures[call.start : call.end], *inputs
             if (region := known.get(likeness)) is None:
                 region = known[likeness] = _region_for(entry, outline.order[call.start : call.end])
@@ -35,6 +38,14 @@ class Schedule:
         moved = (instructions[x] for i, x in enumerate(outline.order) if i != x)
         self.moved_bytes = sum(x.nbytes for each in moved for x in each.signature.results)
         """What the ops that run out of their recorded order allocate."""
+        self._live: set[int] = set()
+        self._kept: list[Kept] = []
+
+    def parts_of(self, run: Run) -> list[Part]:
+        """One for each call."""
+        if not self._kept or run.live.keys() != self._live:
+            self._live, self._kept = set(run.live), [Kept(call, run) for call, _ in self.calls]
+        return list(map(Part, itertools.repeat(run), self.outline.calls, self._kept))
 
     @functools.cached_property
     def program(self) -> Program:

@@ -109,7 +109,7 @@ class Job:
         elif error is not None:
             compile_state.compiles_left = 0
             note_failure(entry, error)
-            warn_of_failure(error, self.compiler.name, self.compiler.backend)
+            warn_of_failure(error, entry, self.compiler.name, self.compiler.backend)
         else:
             assert self._compiled is not None
             self._compiled.seconds = self._seconds
@@ -209,9 +209,10 @@ def note_failure(entry: Entry, error: BaseException, prefix: str = "") -> None:
     events.note("not compiled", f"graph {entry.number}: {prefix}{summary}", entry.cut_site)
 
 
-def warn_of_failure(error: BaseException, name: str, backend: Backend) -> None:
+def warn_of_failure(error: BaseException, entry: Entry, name: str, backend: Backend) -> None:
     if not isinstance(error, BackendUnavailable):
-        message = f"backend {name!r} failed on a graph, which will be interpreted: "
+        outcome = "stays in its regions" if entry.schedule else "will be interpreted"
+        message = f"backend {name!r} failed on a graph, which {outcome}: "
         warnings.warn(message + _reason(error), stacklevel=1)
     elif backend not in unavailable:
         unavailable.add(backend)

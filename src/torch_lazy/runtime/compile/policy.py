@@ -19,7 +19,10 @@ SECONDS_PER_GRAPH = 1.0
 SECONDS_PER_OP = 5e-3
 """What interpreting must have cost before a compile: up to a tenth of what Inductor will take."""
 
-SECONDS_PER_CALL = 2.5e-4
+NEIGHBOURS_SHARE, NEIGHBOURS_SECONDS = 0.1, 0.01
+"""A run counts for this share of the cut before it, up to a limit: small graphs follow large."""
+
+SECONDS_PER_CALL = 1.25e-4
 REGIONS_LOSS = 0.04
 """Against one executable, regions are taken to lose this share of a run, or their calls' cost."""
 
@@ -38,7 +41,9 @@ _SECONDS_PER_WORK = 2e-10
 _STORED_SECONDS = 0.25
 
 
-def after_run(entry: Entry, seconds: float, backend: Backend, executor: Hooks) -> None:
+def after_run(
+    entry: Entry, seconds: float, last_cut: float, backend: Backend, executor: Hooks
+) -> None:
     """Count what the run has cost, and queue a compile once that justifies one."""
     if torch.are_deterministic_algorithms_enabled():
         return _wait_if_earned(entry, backend, executor)
@@ -46,8 +51,9 @@ def after_run(entry: Entry, seconds: float, backend: Backend, executor: Hooks) -
     if entry.is_candidate:
         price, shared = _price(len(entry.program.instructions)), entry.family.compile_state
         is_first = not (shared.static_compiles or shared.compiled)
-        is_earned = _has_spent(entry, seconds, price) and shared.remembered > 0 and is_first
-        _add_cost(entry, seconds, seconds)
+        cost = max(seconds, min(last_cut * NEIGHBOURS_SHARE, NEIGHBOURS_SECONDS))
+        is_earned = _has_spent(entry, cost, price) and shared.remembered > 0 and is_first
+        _add_cost(entry, seconds, cost)
         _queue_if_earned(entry, is_earned, backend, executor)
 
 
@@ -124,7 +130,8 @@ def _queue_if_earned(entry: Entry, is_earned: bool, backend: Backend, executor: 
 
 def _wait_if_earned(entry: Entry, backend: Backend, executor: Hooks) -> None:
     """Compile here and now, after a number of runs that follows from the graph alone."""
-    ops = entry.schedule.distinct_ops if _prefers_regions(entry) else len(entry.lines)
+    whole = len(entry.program.instructions)
+    ops = entry.schedule.distinct_ops if _prefers_regions(entry) else whole
     is_earned = entry.sightings * entry.work * _SECONDS_PER_WORK >= PATIENCE * _price(ops)
     if is_earned and entry.sightings > 2 * entry.waited_at + 1:
         entry.waited_at = entry.sightings
@@ -167,7 +174,8 @@ def _prefers_regions(entry: Entry) -> bool:
     """For a program that waits: whether they save it half a minute, or much at little loss."""
     if (schedule := entry.schedule) is None:
         return False
-    saved, seconds = len(entry.lines) - schedule.distinct_ops, entry.work * _SECONDS_PER_WORK
+    saved = len(entry.program.instructions) - schedule.distinct_ops
+    seconds = entry.work * _SECONDS_PER_WORK
     loses_little = SECONDS_PER_CALL * len(schedule.calls) <= seconds * REGIONS_LOSS
     return bool(saved >= MANY_OPS or (saved >= schedule.distinct_ops and loses_little))
 

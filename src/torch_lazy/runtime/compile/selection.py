@@ -27,6 +27,9 @@ from torch_lazy.trace.run import Run
 MAX_COMPILES_PER_GRAPH = 8
 MAX_COMPILES_PER_FAMILY = 4
 
+_PROFILED_RUNS = 11
+"""A prime, so that steps which differ in turns are all seen."""
+
 MEMBERS_TO_FIT = 3
 """Two examples fit any line, and so cannot tell a size from its square."""
 
@@ -74,9 +77,11 @@ def may_swap(entry: Entry) -> bool:
     return entry.waited_at > 0 or not torch.are_deterministic_algorithms_enabled()
 
 
-def _without_waiting(entry: Entry, runs: Sequence[Run], may_swap: bool) -> Compiled | None:
-    compiled = _at_hand(entry, runs, waits=False) if may_swap else None
-    if compiled is None:
+def _without_waiting(entry: Entry, runs: Sequence[Run], swaps: bool) -> Compiled | None:
+    compiled = _at_hand(entry, runs, waits=False) if swaps else None
+    if compiled is None and _learns_little(entry):
+        entry.is_candidate = True
+    elif compiled is None:
         entry.is_candidate = _learn(entry, runs)
         if entry.misfit and not entry.is_candidate:
             events.note("not compiled", *entry.misfit)
@@ -87,6 +92,12 @@ def _without_waiting(entry: Entry, runs: Sequence[Run], may_swap: bool) -> Compi
         entry.speed_check = compiled.speed_check
         return None if compiled.speed_check.wants_interpreter else compiled
     return compiled
+
+
+def _learns_little(entry: Entry) -> bool:
+    """Whether to skip profiling a run by regions. It serves only the whole graph's late compile."""
+    is_sampled = entry.sightings < _PROFILED_RUNS or entry.sightings % _PROFILED_RUNS == 0
+    return entry.schedule is not None and not is_sampled and not entry.executables()
 
 
 def _is_rejected(compiled: Compiled) -> bool:

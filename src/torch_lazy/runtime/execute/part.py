@@ -6,30 +6,40 @@ from torch_lazy.lowering.regions.outline import Call
 from torch_lazy.trace.run import Run
 
 
-class Part(Run):
-    """Its slots and numbers are the region's. A slot that a later call uses counts as live."""
+class Kept:
+    """The slots of a call that are live: at the cut, or because a later call uses them."""
 
-    def __init__(self, whole: Run, call: Call) -> None:
+    def __init__(self, call: Call, whole: Run) -> None:
+        alive = (i for i, slot in enumerate(call.slots) if slot in whole.live)
+        self.own: dict[int, Any] = dict.fromkeys([*call.handed_on, *alive])
+        self.slots = [call.slots[i] for i in self.own]
+
+
+class Part(Run):
+    """Its slots and numbers are the region's. A step makes many, so no loop here is Python's."""
+
+    done = 0
+    is_settled = False
+
+    def __init__(self, whole: Run, call: Call, kept: Kept) -> None:
         self.tape, self.errors, self.unawaited = whole.tape, whole.errors, whole.unawaited
         self.numbers = list(map(whole.numbers.__getitem__, call.numbers))
-        live: dict[int, Any] = dict.fromkeys(call.handed_on)
-        live.update((i, None) for i, slot in enumerate(call.slots) if slot in whole.live)
-        self.live, self.values, self.done, self.is_settled = live, {}, 0, False
-        self._whole, self._call = whole, call
+        self.live, self.values = kept.own, {}
+        self._whole, self._call, self._kept = whole, call, kept
 
     def __enter__(self) -> None:
         """The whole run lets go of the inputs, so that one which dies here can be freed."""
-        take, slots = self._whole.values.pop, self._call.slots
-        self.values = {i: take(slots[i]) for i in self._call.inputs}
+        taken = map(self._whole.values.pop, self._call.input_slots)
+        self.values = dict(zip(self._call.inputs, taken, strict=True))
 
     def __exit__(self, *error: object) -> None:
         """Unless it is settled, the inputs go back, and its ops are still to be done."""
-        values, slots = self.values, self._call.slots
-        kept = self.live if self.is_settled else self._call.inputs
-        self._whole.values.update([(slots[i], values[i]) for i in kept])
-        values.clear()
+        whole, call = self._whole, self._call
+        own, slots = call.inputs, call.input_slots
         if self.is_settled:
-            self._whole.done = self._call.end
+            own, slots, whole.done = self.live, self._kept.slots, call.end  # type: ignore[assignment]
+        whole.values.update(zip(slots, map(self.values.__getitem__, own), strict=True))
+        self.values.clear()
 
     def settle(self) -> None:
         self.is_settled = True

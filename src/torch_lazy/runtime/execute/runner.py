@@ -1,6 +1,7 @@
 """One executable of a program: when it applies to a tape, and running it."""
 
 import copy
+import functools
 import math
 import operator
 import traceback
@@ -149,14 +150,32 @@ class Compiled:
 
     def run(self, run: Run, execute: Callable[[Executable, Sequence[Any]], Any]) -> bool:
         """Finish the run. False if a check failed: the run is then still to be done."""
+        return self.start(run, execute)()
+
+    @property
+    def would_wait(self) -> bool:
+        """Whether finishing a run waits for hardware that works beside the host."""
+        return self._has_flag and (self._owns_data or hardware.on_gpu)
+
+    def start(self, run: Run, execute: Callable[..., Any]) -> Callable[[], bool]:
+        """Call the executable. What this gives reads its error flag, and then does as `run`."""
         inputs = self._inputs(run)
         if not self._donors:
-            results, passed = self._call(inputs, execute)
+            results, flag = self._call(inputs, execute)
         elif (free := self._headroom.shortage(self._program_bytes)) is None:
-            results, passed = self._call_at_risk(run, inputs, execute)
+            results, flag = self._call_at_risk(run, inputs, execute)
         else:
-            results, passed = self._call_with_backup(run, inputs, execute)
+            results, flag = self._call_with_backup(run, inputs, execute)
             self._headroom.note_success(self._program_bytes, free)
+        return functools.partial(self._finish, run, results, flag)
+
+    def _finish(self, run: Run, results: list[Any], flag: Any) -> bool:
+        try:
+            passed = self._has_passed(flag)
+        except Exception as error:
+            if self._donors:
+                raise self._lose(run, error) from error
+            raise
         if self._owns_data:
             run.unawaited.update(results)
         if not passed:
@@ -166,14 +185,17 @@ class Compiled:
         run.settle()
         return True
 
+    def _has_passed(self, flag: Any) -> bool:
+        return not self._has_flag or bool(self._backend.download(flag))
+
     def try_on(self, run: Run, execute: Callable[..., Any]) -> tuple[dict[int, Any], bool]:
         """The results by slot, and whether the checks held. The caller restores donated inputs."""
-        results, passed = self._call(self._inputs(run), execute)
-        return dict(zip(self._output_slots, results, strict=True)), passed
+        results, flag = self._call(self._inputs(run), execute)
+        return dict(zip(self._output_slots, results, strict=True)), self._has_passed(flag)
 
     def _call_at_risk(
         self, run: Run, inputs: list[Any], execute: Callable[..., Any]
-    ) -> tuple[list[Any], bool]:
+    ) -> tuple[list[Any], Any]:
         donors = [run.values[slot] for slot in self._donor_slots] if self._is_foreign else None
         sums = donors and rollback.checksums(donors)
         try:
@@ -187,23 +209,24 @@ class Compiled:
 
     def _call_with_backup(
         self, run: Run, inputs: list[Any], execute: Callable[..., Any]
-    ) -> tuple[list[Any], bool]:
+    ) -> tuple[list[Any], Any]:
         backup = rollback.Backup(run, self._donor_slots, self._layouts)
         try:
-            results, passed = self._call(inputs, execute)
+            results, flag = self._call(inputs, execute)
             for result in results if self._owns_data else ():
                 self._backend.wait(result.data)
+            self._has_passed(flag)  # It may be the only result that the backend can wait for.
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the run's memory.
             backup.restore()
             raise
-        return results, passed
+        return results, flag
 
-    def _call(self, inputs: list[Any], execute: Callable[..., Any]) -> tuple[list[Any], bool]:
+    def _call(self, inputs: list[Any], execute: Callable[..., Any]) -> tuple[list[Any], Any]:
+        """The results, and the error flag if there is one."""
         arguments = [*inputs, *self.sizes] if self.sizes else inputs
         returned = weight_cache.run_on(inputs, execute, self._executable, arguments)
-        results = self._results(returned, inputs)
-        return results, not self._has_flag or bool(self._backend.download(returned[-1]))
+        return self._results(returned, inputs), returned[-1] if self._has_flag else None
 
     def _inputs(self, run: Run) -> list[Any]:
         backend, values, device = self._backend, run.for_write(self._donor_slots), self._device

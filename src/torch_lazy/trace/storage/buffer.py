@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from torch_lazy import metrics
 from torch_lazy._torch.tensors import new_storage, new_tensor, resized_storage, set_lazy_bits
 from torch_lazy.backends import topology
 from torch_lazy.backends.base import Backend
@@ -99,9 +98,6 @@ def bytes_held(device: torch.device | None = None) -> int:
         and device in (None, each.device)
         and isinstance(each.data, torch.Tensor | BackendData)
     )
-
-
-metrics.gauges["DeviceBytes"] = bytes_held
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:

@@ -119,7 +119,7 @@ def _matmul(bias: Any, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> _
 
 def choose_and_run(*operands: Any) -> int | None:
     """For the native wrapper. Gives the address of `gemm`, 0 for ATen, or None during a trial."""
-    bias, a, b, out = (None, *operands)[-4:]
+    bias, (a, b, out) = operands[0] if len(operands) == 4 else None, operands[-3:]
     route = _matmul(bias, a, b, out)
     if route is _by_own_kernel and _suits_own_kernel(a, out):
         return ctypes.cast(_own_kernel.gemm, ctypes.c_void_p).value
