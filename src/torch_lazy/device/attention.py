@@ -43,10 +43,7 @@ def _attention(
         if not dropout_p:
             result = _fused_on_gpu(query, key, value, mask, is_causal, scale, enable_gqa)
     elif well_typed and picks_flash_on_cpu(*arguments, scale=scale, enable_gqa=enable_gqa):
-        mask = _additive(mask, query)
-        result = cpu_flash_attention(
-            query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale
-        )
+        result = _fused_on_cpu(query, key, value, _additive(mask, query), is_causal, scale)
     return _unfused(*arguments, scale=scale, enable_gqa=enable_gqa) if result is None else result
 
 
@@ -54,6 +51,21 @@ def _additive(mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | 
     if mask is not None and mask.dtype is torch.bool:
         return torch.where(mask, 0.0, query.new_full((), -torch.inf))
     return mask
+
+
+def _fused_on_cpu(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    """It is never chosen with dropout. From torch 2.14 on, it is for inputs without a batch too."""
+    if query.dim() == 4:
+        return cpu_flash_attention(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)
+    mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
+    return _fused_on_cpu(query[None], key[None], value[None], mask, is_causal, scale).squeeze(0)
 
 
 def _fused_on_gpu(

@@ -30,9 +30,6 @@ from torch_lazy._torch.inductor.tuning import tuned
 _QUIET = "g0", "Wno-overflow"
 """PyTorch's headers draw a thousand lines of warnings, which take a fifth of a small compile."""
 
-_LINKS_ALL = ("-Wl,--no-as-needed",)
-"""libtorch defines nothing itself, and some linkers would drop it."""
-
 
 @dataclass(frozen=True, slots=True)
 class Code:
@@ -128,6 +125,16 @@ def _symbol(shapes: ShapeEnv, name: str, value: int) -> Any:
     return shapes.create_symintnode(symbol, hint=value, source=source)
 
 
+_cpp_options = cpp_builder.get_cpp_options
+
+
+def _linking_all(*args: Any, **kwargs: Any) -> Any:
+    """libtorch defines nothing itself, and some linkers would drop it."""
+    options = _cpp_options(*args, **kwargs)
+    options[3].append("Wl,--no-as-needed")  # The linker's flags.
+    return options
+
+
 def build_library(source: str) -> bytes:
     """Compile C++ with Inductor's flags and headers, and give the shared library."""
     # Eager's integers wrap, and C++ may take `x + 1 > x` for true. Unlike `extra_flags`, this also
@@ -139,8 +146,9 @@ def build_library(source: str) -> bytes:
         compile_lock,
         tuned(),
         mock.patch.object(cpp_builder, "_get_cpp_std_cflag", lambda: dialect),
+        mock.patch.object(cpp_builder, "get_cpp_options", _linking_all),
     ):
-        entry = CppPythonBindingsCodeCache.load_pybinding([], source, extra_flags=_LINKS_ALL)
+        entry = CppPythonBindingsCodeCache.load_pybinding([], source)
     return Path(entry.__self__.__file__).read_bytes()
 
 

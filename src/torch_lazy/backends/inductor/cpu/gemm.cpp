@@ -154,7 +154,8 @@ static void dots(Index rows, Index inner, Index columns, Matrix a, Matrix b, Mat
           __builtin_prefetch(y + k + 512);
           sum = fmadd(Vector::loadu(x + k), Vector::loadu(y + k), sum), k += LANES;
         }
-      float total = vec_reduce_all<float>(std::plus(), sums[0] + sums[1] + sums[2] + sums[3]);
+      Vector all = sums[0] + sums[1] + sums[2] + sums[3];
+      float total = at::vec::vec_reduce_all<float>(std::plus(), all);
       for (; k < inner; k++) total += x[k] * y[k];
       *c.at(i, j) = bias.data ? *bias.at(i, j) + total : total;
     }
