@@ -136,6 +136,17 @@ def test_a_deeper_step_runs_no_more_of_our_python_to_record(mode):
     assert calls_for(2).total() < calls_for(5).total()
 
 
+def test_a_new_length_calls_python_only_for_the_ops_that_have_it():
+    x = ramp(3).to(LAZY)
+    for length in (5, 6, 7):
+        with counting_our_calls() as calls:
+            y = torch.arange(length, device=LAZY).sum() + x
+            for _ in range(30):
+                y = y * x
+        assert_same(y, (ramp(3) + sum(range(length))) * ramp(3) ** 30, rtol=1e-5, atol=0)
+    assert calls["user_line"] == 2 and calls["record"] == 4
+
+
 def test_the_interpreter_runs_no_python_for_an_op():
     x = ramp(3, 3).to(LAZY)
     for _ in range(2):

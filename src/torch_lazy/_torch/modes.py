@@ -60,6 +60,15 @@ def no_user_modes() -> Iterator[None]:
             _C._push_on_torch_function_stack(mode)
 
 
+def prepare_fake_tensors_for_threads() -> None:
+    """Call it before a short-lived thread makes fake tensors, on a thread that will last.
+
+    In a CUDA build without a GPU, torch 2.11 leaves a global pointing into the first such thread.
+    """
+    if torch.backends.cuda.is_built() and not torch.cuda.is_available():
+        _C._ensureCUDADeviceGuardSet()
+
+
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """Within this, tensors have no data and ops run their meta kernels as the hardware would."""

@@ -32,6 +32,8 @@ def _serve(name: str, function: Kernel) -> None:
 
 def _widened(tensor: Tensor, copy: bool = False) -> Tensor:
     """Fused kernels compute 16-bit floats in 32 bits."""
+    if tensor.dtype is torch.float32 and not copy:
+        return tensor
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=copy)
 
 

@@ -51,6 +51,7 @@ struct Objects {
   } instruction{named("Instruction")};
 
   Field latest{named("Branch"), "latest"}, branch_signature{named("Branch"), "signature"};
+  Field others{named("Branch"), "others"};
   Field count{named("Counter"), "value"};
 
   PyObject* current_name = name("current");

@@ -110,6 +110,16 @@ inline at::Tensor new_result(PyObject* tape, const Layout& layout, c10::Device d
                      0);
 }
 
+// As `source_lines.turn`, but None where that would have to add one.
+inline PyObject* known_successor(PyObject* branch, PyObject* signature) {
+  PyObject *found = py->latest(branch), *others = py->others(branch);
+  if (found != Py_None && py->branch_signature(found) == signature) return found;
+  if (others == Py_None || !(found = PyDict_GetItem(others, signature))) return Py_None;
+  py->branch_signature.set(found, Ref::to(signature));
+  py->latest.set(branch, Ref::to(found));
+  return found;
+}
+
 inline bool has_room(PyObject* tape) {
   return py->tape.is_open(tape) == Py_True &&
          PyList_GET_SIZE(py->tape.code(tape)) <= to_int(py->tape.limit(tape));
@@ -125,9 +135,8 @@ inline bool record(const KnownCall& known, const CallKey& key, c10::Stack& stack
   if (!is_within_limits(key, py->signature.limits(signature))) return false;
 
   Ref before = Ref::to(py->tape.branch(tape));
-  Ref branch = Ref::to(before == Py_None ? Py_None : py->latest(before));
-  bool is_as_before = branch != Py_None && py->branch_signature(branch) == signature;
-  if (!is_as_before || py->signature.can_fail(signature) == Py_True) {
+  Ref branch = Ref::to(before == Py_None ? Py_None : known_successor(before, signature));
+  if (branch == Py_None || py->signature.can_fail(signature) == Py_True) {
     branch = call(py->tape.follow, tape, signature);
     // A signal's handler or a finalizer may have recorded or cut.
     if (py->tape.branch(tape) != before || !has_room(tape)) return false;

@@ -1,7 +1,8 @@
 """The user's source line for each op, without a look at the stack for ops that were seen before.
 
 A tree holds every sequence of signatures that a tape has started with. Recording follows it, one
-comparison an op, and notes the line only where it has to add a branch.
+comparison an op, and looks for the line only at a signature that is new in its place. If the op and
+the line are those of the latest branch there, only sizes have changed, and that branch is shared.
 """
 
 import functools
@@ -29,11 +30,12 @@ class Branch:
 
     def __init__(self, signature: Any = None, line: str = UNKNOWN) -> None:
         self.signature = signature
+        """The one that led here last."""
         self.line = line
         self.latest: Branch | None = None
         """The successor that was taken last."""
         self.others: dict[Any, Branch] | None = None
-        """By signature, the other successors. By block, the branch of its last op."""
+        """By signature, all successors, if there are several. By block, its last op's branch."""
 
     def find(self, signature: Any) -> "Branch | None":
         if self.latest is not None and self.latest.signature is signature:
@@ -85,15 +87,24 @@ def root() -> Branch:
 def turn(branch: Branch, signature: Any, line: str | None = None) -> Branch:
     """Follow a successor, adding it if it is new."""
     global _branches
-    found = branch.find(signature)
+    found, latest = branch.find(signature), branch.latest
     if found is None:
         _branches += 1
-        found = Branch(signature, line or user_line())
-    if branch.latest is not None and branch.latest is not found:
-        branch.others = branch.others or {}
-        branch.others[branch.latest.signature] = branch.latest
-    branch.latest = found
+        line = line or user_line()
+        if latest and latest.line == line and latest.signature.operator is signature.operator:
+            found = latest
+        else:
+            found = Branch(signature, line)
+        if latest or branch.others:
+            _others_of(branch)[signature] = found
+    found.signature, branch.latest = signature, found
     return found
+
+
+def _others_of(branch: Branch) -> dict[Any, Branch]:
+    if branch.others is None:
+        branch.others = {branch.latest.signature: branch.latest} if branch.latest else {}
+    return branch.others
 
 
 def leap(branch: Branch, block: Block, lines: Lines) -> Branch:
@@ -102,9 +113,8 @@ def leap(branch: Branch, block: Block, lines: Lines) -> Branch:
         return end
     end, here = branch, user_line()
     for (signature, _), line in zip(block.steps, lines.each, strict=True):
-        end = end.find(signature) or turn(end, signature, line or here)
-    branch.others = branch.others or {}
-    branch.others[block] = end
+        end = turn(end, signature, line or here)
+    _others_of(branch)[block] = end
     return end
 
 

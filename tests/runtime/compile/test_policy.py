@@ -56,6 +56,15 @@ def test_a_graph_that_runs_once_is_never_compiled(steps):
     assert not count("BackendCompile")
 
 
+def test_a_graph_that_only_reads_large_weights_must_have_cost_more(steps):
+    steps([], seconds=0.3)
+    weights, compiles = ramp(2000, 2000).to(LAZY), []
+    for _ in range(14):
+        weights.mv(weights[0]).cpu(), queue.wait()
+        compiles.append(count("BackendCompile"))
+    assert compiles == [0] * 13 + [1]
+
+
 def test_a_longer_graph_must_have_cost_more(steps):
     steps([], seconds=0.3)
     for turn in range(1, 8):

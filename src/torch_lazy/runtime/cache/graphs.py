@@ -113,6 +113,13 @@ class Entry:
         return self.program.nbytes + _BYTES_PER_OP * len(self.program.instructions) + 1
 
     @functools.cached_property
+    def reducible_share(self) -> float:
+        """Of its work, the part that is not reading inputs such as a decoder's weights."""
+        program = self.program
+        only_read = set(program.inputs).difference(program.changed)
+        return 1 - sum([program.layouts[slot].nbytes for slot in only_read]) / self.work
+
+    @functools.cached_property
     def op_names_hash(self) -> int:
         """Equal for graphs of the same ops, whatever their operands."""
         return hash(tuple(each.signature.operator for each in self.program.instructions))

@@ -22,6 +22,9 @@ SECONDS_PER_OP = 5e-3
 NEIGHBOURS_SHARE, NEIGHBOURS_SECONDS = 0.1, 0.01
 """A run counts for this share of the cut before it, up to a limit: small graphs follow large."""
 
+LEAST_SHARE = 0.25
+"""This much counts of a run that does little but read its inputs."""
+
 SECONDS_PER_CALL = 1.25e-4
 REGIONS_LOSS = 0.04
 """Against one executable, regions are taken to lose this share of a run, or their calls' cost."""
@@ -51,7 +54,8 @@ def after_run(
     if entry.is_candidate:
         price, shared = _price(len(entry.program.instructions)), entry.family.compile_state
         is_first = not (shared.static_compiles or shared.compiled)
-        cost = max(seconds, min(last_cut * NEIGHBOURS_SHARE, NEIGHBOURS_SECONDS))
+        least = min(last_cut * NEIGHBOURS_SHARE, NEIGHBOURS_SECONDS)
+        cost = max(seconds * _counted_share(entry), least)
         is_earned = _has_spent(entry, cost, price) and shared.remembered > 0 and is_first
         _add_cost(entry, seconds, cost)
         _queue_if_earned(entry, is_earned, backend, executor)
@@ -64,11 +68,12 @@ def after_regions(
     if torch.are_deterministic_algorithms_enabled():
         return _wait_if_earned(entry, backend, executor)
     schedule, total = entry.schedule, sum(seconds.values())
-    is_earned = _has_spent(entry, total, _price(schedule.distinct_ops))
+    share = _counted_share(entry)
+    is_earned = _has_spent(entry, total * share, _price(schedule.distinct_ops))
     for region, calls in schedule.regions.items():
         _check_speed(region, seconds[region] / len(calls))
         if region.is_candidate:
-            _add_cost(region, seconds[region] / len(calls), seconds[region])
+            _add_cost(region, seconds[region] / len(calls), seconds[region] * share)
     if entry.sightings == 1 and len(entry.family.examples) < 2:
         return None
     # All costs are in before the first job starts.
@@ -80,6 +85,11 @@ def after_regions(
         _add_cost(entry, total, max(total * REGIONS_LOSS, SECONDS_PER_CALL * len(schedule.calls)))
         if len(entry.program.instructions) <= MAX_WHOLE_OPS:
             _queue_if_earned(entry, False, backend, executor)
+
+
+def _counted_share(entry: Entry) -> float:
+    """No compiler saves the time to read weights, and a compile slows such a run down the most."""
+    return min(1.0, LEAST_SHARE + entry.reducible_share)
 
 
 def _price(ops: int) -> float:

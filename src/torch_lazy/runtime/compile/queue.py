@@ -13,6 +13,7 @@ from typing import Protocol
 import torch
 
 from torch_lazy import worker
+from torch_lazy._torch.modes import prepare_fake_tensors_for_threads
 from torch_lazy.config import config
 
 IDLE_SECONDS = 60
@@ -132,6 +133,7 @@ ended: collections.deque[tuple[Job, BaseException | None]] = collections.deque()
 
 
 def submit(job: Job) -> None:
+    prepare_fake_tensors_for_threads()
     with _queue.changed:
         _queue.threads = torch.get_num_threads()
         _queue.waiting.append(job)
