@@ -5,7 +5,8 @@ import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, count, islice
+from operator import ne
 from typing import Any, TypeAlias
 
 from torch_lazy.trace.block import Block
@@ -62,6 +63,7 @@ class Program:
         _note_last_uses(self.instructions)
         self.changed = sorted(changed)
         """The slots that the program makes or writes."""
+        self._places: dict[int, int] = {}
         self.default_dtypes = {each.signature.default_dtype for each in self.instructions}
         self.flags = {each.signature.flags for each in self.instructions}
         """A tape is cut before a flag changes, so only a change in mid-cut can make it two."""
@@ -86,6 +88,30 @@ class Program:
             else:
                 yield item, [next(items) if isinstance(x, Layout) else None for x in item.operands]
 
+    def resized(self, own: Code, code: Code) -> "Program | None":
+        """The program of `code`, if that differs from this one's `own` only in layouts.
+
+        A new length changes few of a decoder's ops, so the two share most of their instructions.
+        """
+        if len(own) != len(code):
+            return None
+        result = copy.copy(self)
+        result.instructions, result.layouts = list(self.instructions), list(self.layouts)
+        vars(result).pop("nbytes", None)
+        places = result._places = self._places = self._places or _places_in(own)
+        for position in compress(count(), map(ne, own, code)):
+            old, new = own[position], code[position]
+            if old.__class__ is Layout and new.__class__ is Layout:
+                result.layouts[places[position]] = new
+            elif old.__class__ is Signature and new.__class__ is Signature and _alike(old, new):
+                each = self.instructions[places[position]]
+                rest = each.slots, each.first_number, each.results, each.last_uses
+                result.instructions[places[position]] = Instruction(new, *rest)
+                result.layouts[each.results.start : each.results.stop] = new.results
+            else:
+                return None
+        return result
+
     def in_order(self, positions: Iterable[int]) -> "Program":
         """The same ops, slots and numbers, with the instructions in another order."""
         ordered = map(self.instructions.__getitem__, positions)
@@ -105,6 +131,28 @@ class Program:
                 kept.append(each)
                 needed.update(each.slots)
         return kept[::-1]
+
+
+def _alike(a: Signature, b: Signature) -> bool:
+    """Whether they take and write slots in the same way, and under the same settings."""
+    return (
+        (a.default_dtype, a.flags, a.written) == (b.default_dtype, b.flags, b.written)
+        and len(a.results) == len(b.results)
+        and [*map(type, a.operands)] == [*map(type, b.operands)]
+    )
+
+
+def _places_in(code: Code) -> dict[int, int]:
+    """By position in the code: an input's slot, or an op's position among the instructions."""
+    places, slots, instructions = {}, 0, 0
+    for position, item in enumerate(code):
+        if item.__class__ is Layout:
+            places[position], slots = slots, slots + 1
+        elif item.__class__ is not int:
+            places[position] = instructions
+            slots += len(item.results)
+            instructions += len(item.steps) if item.__class__ is Block else 1
+    return places
 
 
 def _note_last_uses(instructions: list[Instruction]) -> None:

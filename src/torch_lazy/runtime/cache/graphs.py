@@ -1,5 +1,6 @@
 """Graphs seen so far, by key, and the families of those that differ only in sizes."""
 
+import collections
 import functools
 import itertools
 import weakref
@@ -142,6 +143,7 @@ class GraphCache:
         self._ops = 0
         self._dropped = 0
         self._clock = itertools.count()
+        self._recent: collections.deque[tuple[Code, Program]] = collections.deque(maxlen=4)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -156,7 +158,7 @@ class GraphCache:
         entry = self._entries.get(key)
         if entry is None:
             _new_keys.value += 1
-            program = Program(code)
+            program = self._decoded(code)
             lines = source_lines.lines_along(tape.root, (x.signature for x in program.instructions))
             number = events.number_graph()
             entry = Entry(program, lines, number, tape.device.index, executor_key, site)
@@ -168,6 +170,12 @@ class GraphCache:
         entry.sightings += 1
         entry.last_used = next(self._clock)
         return entry
+
+    def _decoded(self, code: Code) -> Program:
+        resized = (program.resized(own, code) for own, program in self._recent)
+        program = next(filter(None, resized), None) or Program(code)
+        self._recent.appendleft((code, program))
+        return program
 
     def _make_room(self, ops: int) -> None:
         entries = self._entries
@@ -186,6 +194,7 @@ class GraphCache:
 
     def clear(self) -> None:
         self._entries.clear()
+        self._recent.clear()
         self._ops = 0
         _families.clear()
         regions.clear()
