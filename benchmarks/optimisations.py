@@ -42,6 +42,13 @@ def without_pass(name):
     return Switch(PASS, off)
 
 
+@contextlib.contextmanager
+def in_python():
+    before, config.native = config.native, "off"
+    yield
+    config.native = before
+
+
 def without_patch(name):
     others = {each: patch for each, patch in tuning.PATCHES.items() if each != name}
     return replacing(CODEGEN, tuning, PATCHES=others)
@@ -62,10 +69,12 @@ SWITCHES = {
     "vector_math": replacing(LINKING, linking, _FUNCTION_CALL=re.compile("(?!)()()")),
     "arena": replacing(LINKING, linking, plan_memory=nothing),
     "gemm": replacing(RUNNING, matmul, _own_kernel=False, _chosen={}),
-    "allocator": replacing(RUNNING, allocator, MIN_BYTES=math.inf),
+    "allocator": replacing(RUNNING, allocator, MIN_BYTES=1 << 62),
+    "native": Switch(RECORDING, in_python),
     "shell_pool": replacing(RECORDING, pool, in_use=list),
     "view_cache": replacing(RECORDING, views, _in_inference_mode=nothing),
     "shape_cache": replacing(RECORDING, shape_inference, rule_key_for=nothing),
     "control": Switch(RECORDING, contextlib.nullcontext),
 }
-"""`control` turns nothing off, and so shows the noise."""
+"""`control` turns nothing off, and so shows the noise. `shell_pool` and `view_cache` serve the
+Python path, and show only under TORCH_LAZY_NATIVE=off."""
