@@ -99,6 +99,15 @@ def test_a_program_does_not_wait_for_the_build_and_exit_ends_it(machine):
     assert not any(map(psutil.pid_exists, machine.compilers()))
 
 
+def test_a_child_that_is_forked_during_the_build_does_not_spoil_it(machine):
+    machine.compiler_does("while [ ! -e go ]; do sleep 0.05; done")
+    fork = f"""import os, sys
+while not os.path.exists('{machine.folder}/calls'): pass
+if not os.fork(): torch_lazy.wait_compiles(); sys.exit()
+os.wait(); open('{machine.folder}/go', 'w'); torch_lazy.wait_compiles()"""
+    assert machine.run(SCRIPT.replace("torch_lazy.wait_compiles()", fork)).stdout == "True\n"
+
+
 def test_ranks_that_start_together_share_one_build_even_if_the_first_is_killed(machine):
     machine.compiler_does("while [ ! -e go ]; do sleep 0.05; done")
     environment = psutil.Process().environ() | machine.variables | {"TMPDIR": str(machine.folder)}

@@ -37,7 +37,7 @@ _EXIT_SECONDS = 1.0
 _kernels: list[tuple[str, str, str]] = []
 """The kernels that have native twins: the overload, the dispatch key, and the twin's kind."""
 _builder: threading.Thread | None = None
-_is_in_use = _has_tried = _is_exiting = False
+_is_in_use = _has_tried = False
 
 
 def replaces(name: str, key: str, kind: str) -> None:
@@ -105,7 +105,7 @@ def _try_to_load() -> None:
     try:
         _load()
     except _FAILURES as error:
-        if not _is_exiting:
+        if not build.is_stopped:
             advice = "set torch_lazy.config.native = 'off' to silence this"
             message = f"torch_lazy records in Python, since {_no_library(error)}; {advice}"
             warnings.warn(message, stacklevel=1)
@@ -178,8 +178,6 @@ def _switch(is_on: bool) -> None:
 
 
 def _abandon() -> None:
-    global _is_exiting
-    _is_exiting = True
     if _builder is not None:
         build.stop()
         _builder.join(_EXIT_SECONDS)

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,6 +28,7 @@ _MODULE = "torch_lazy_native"
 
 _running: set[int] = set()
 """The compilers' process groups."""
+is_stopped = False
 
 
 class BuildError(RuntimeError):
@@ -46,31 +48,37 @@ def compiler() -> list[str]:
 
 
 def compile_library() -> bytes:
+    # A `TemporaryDirectory` would be removed by the exit of a child that is forked meanwhile.
+    folder = tempfile.mkdtemp()
+    try:
+        _compile(library := Path(folder, "library.so"))
+        return library.read_bytes()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _compile(library: Path) -> None:
     includes = _TORCH / "include", sysconfig.get_path("include")
     command = [*compiler(), *FLAGS, *(f"-isystem{x}" for x in includes), f"{_SOURCES}/module.cpp"]
     command += ["-shared", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "library.so")
-        # A group of its own, so that the compiler's children can be killed with it.
-        with subprocess.Popen(
-            [*command, "-o", library],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            env=os.environ | {"TMPDIR": folder},
-            process_group=0,
-        ) as process:
-            _running.add(process.pid)
-            try:
-                output = process.communicate()[0]
-            finally:
-                _kill(process.pid)
-                _running.discard(process.pid)
-        if process.returncode:
-            cause = next((x for x in output.splitlines() if "error" in x), output[-500:])
-            raise BuildError(f"{compiler()[0]} ended with status {process.returncode}: {cause}")
-        return library.read_bytes()
+    with subprocess.Popen(
+        [*command, "-o", library],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        env=os.environ | {"TMPDIR": str(library.parent)},
+        process_group=0,  # So that the compiler's children can be killed with it.
+    ) as process:
+        _running.add(process.pid)
+        try:
+            output = "" if is_stopped else process.communicate()[0]
+        finally:
+            _kill(process.pid)
+            _running.discard(process.pid)
+    if process.returncode:
+        cause = next((x for x in output.splitlines() if "error" in x), output[-500:])
+        raise BuildError(f"{compiler()[0]} ended with status {process.returncode}: {cause}")
 
 
 def load(library: bytes) -> ModuleType:
@@ -89,6 +97,9 @@ def _kill(group: int) -> None:
 
 
 def stop() -> None:
+    """End the build, or the one that is about to start."""
+    global is_stopped
+    is_stopped = True
     for group in list(_running):
         _kill(group)
 

@@ -33,7 +33,7 @@ from torch_lazy.trace.device_state import DeviceState, states
 from torch_lazy.trace.ops.operator import operator_for
 from torch_lazy.trace.run import Run
 from torch_lazy.trace.source_lines import user_line
-from torch_lazy.trace.storage.buffer import Failure
+from torch_lazy.trace.storage.buffer import Buffer, Failure
 from torch_lazy.trace.tape import lock
 
 _Calls = list[tuple[Entry, Compiled]]
@@ -210,10 +210,16 @@ def _run(compiled: Compiled, entry: Entry, run: Run, backend: Backend, executor:
         if is_checked:
             return first_run.run_checked(compiled, entry, run, executor)
         finish = compiled.start(run, executor.execute)
-        if not compiled.would_wait or entry.speed_check:
+        if not _may_fly(compiled, entry):
             return finish()
         run.leave_in_flight(functools.partial(_land, finish, entry, run, backend, compiled))
         return True
+
+
+def _may_fly(compiled: Compiled, entry: Entry) -> bool:
+    """Not if it is being timed, a collective may write its inputs, or an executor counts memory."""
+    is_watched = entry.speed_check or states[entry.ordinal].pending_writes or Buffer.watcher
+    return compiled.would_wait and not is_watched
 
 
 def _land(

@@ -1,5 +1,6 @@
 """A step's cut does not wait for its error flag, and errors keep their promises."""
 
+import weakref
 from typing import ClassVar
 
 import pytest
@@ -9,6 +10,11 @@ from torch import nn
 
 import torch_lazy
 from torch_lazy import mark_step
+from torch_lazy.backends import topology
+from torch_lazy.runtime.execute import futures
+from torch_lazy.trace.device_state import states
+from torch_lazy.trace.storage.buffer import buffer_of
+from torch_lazy.trace.storage.layout import Layout
 
 
 class Remote(torch_lazy.Backend):
@@ -116,6 +122,39 @@ def test_a_run_that_fails_in_flight_is_interpreted_unless_it_took_its_inputs():
     assert_same(picked, ramp(5)[[1, 3]])
     with pytest.raises(RuntimeError, match="are lost"):
         lazy.model.weight.cpu()
+
+
+def test_an_error_on_one_device_leaves_anothers_training_state(monkeypatch):
+    monkeypatch.setattr(Remote, "devices", lambda _: [torch_lazy.Device("cpu", i) for i in (0, 1)])
+    monkeypatch.setattr(topology, "_in_use", set(topology._in_use))
+    other = Training(torch.device("lazy", 1))
+    other.optimizer.param_groups[0]["momentum"] = 0.9
+    other.step(0, 1)
+    with pytest.raises(IndexError):
+        ramp(3).to(LAZY)[torch.tensor([7]).to(LAZY)].cpu()
+    assert len(other.optimizer.state) == 1
+    torch_lazy.wait_device_ops()
+    del states[1]
+
+
+def test_a_collectives_write_to_another_part_of_a_buffer_is_not_lost():
+    flat, index = torch.zeros(4).to(LAZY), torch.tensor([2, 0]).to(LAZY)
+    future = futures.Future("a test", lambda: None, lambda: True)
+    write = futures.PendingWrite(future, (Layout.of(flat[:2]), 0), torch.full((2,), 5.0))
+    future.awaited, states[0].pending_writes[buffer_of(flat)] = True, [write]
+    futures.outstanding.append(future)
+    flat[2:].add_(torch.arange(3.0).to(LAZY)[index] + 1)
+    mark_step()
+    torch_lazy.wait_device_ops()
+    assert flat.tolist() == [5, 5, 3, 1]
+
+
+def test_emptying_the_cache_lets_go_of_what_a_run_in_flight_holds():
+    loss = Training(LAZY).step(0, 1)
+    buffer = weakref.ref(buffer_of(loss))
+    del loss
+    torch.lazy.empty_cache()
+    assert buffer() is None
 
 
 def test_an_error_that_is_still_in_flight_at_exit_becomes_a_warning():

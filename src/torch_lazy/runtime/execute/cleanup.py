@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.modes import no_overrides
+from torch_lazy.trace.run import IN_FLIGHT
 from torch_lazy.trace.storage.buffer import Failure, buffer_of, is_lazy
 
 
@@ -30,6 +31,6 @@ def _is_poisoned(value: Any) -> bool:
     if type(value) is not torch.Tensor or not is_lazy(value):
         return False
     try:
-        return isinstance(buffer_of(value).data, Failure)
+        return isinstance(data := buffer_of(value).data, Failure) and data is not IN_FLIGHT
     except RuntimeError:  # A wrapper of `torch.func` has no storage.
         return False
