@@ -71,14 +71,14 @@ def synchronize(device: _Device = None) -> None:
     executor.wait_for([state])
 
 
-def _land_all() -> None:
+def _wait_for_runs() -> None:
     for state in list(states.values()):
-        cuts.land(state)
+        cuts.wait_for_run(state)
 
 
 def memory_allocated(device: _Device = None) -> int:
     """The bytes of the live tensors on a device, or on all, that have been computed or uploaded."""
-    _land_all()
+    _wait_for_runs()
     return bytes_held(named_device(device))
 
 
@@ -88,7 +88,7 @@ metrics.gauges["DeviceBytes"] = memory_allocated
 def empty_cache() -> None:
     """Give back the memory that is kept for later runs, on the CPU or by CUDA's allocator."""
     with lock:
-        _land_all()
+        _wait_for_runs()
         allocator.release()
         weight_cache.forget_all()
     allocator.trim_heap()

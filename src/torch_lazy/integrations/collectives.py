@@ -55,7 +55,7 @@ def install() -> None:
 def _cut(state: DeviceState, tensors: list[torch.Tensor]) -> None:
     with lock:
         state.refuse_in_capture()  # A capture must send nothing, even if its tape is empty.
-        cuts.land(state)
+        cuts.wait_for_run(state)
         pack(state, map(buffer_of, tensors))
         executor.cut(state, events.COLLECTIVE)
 

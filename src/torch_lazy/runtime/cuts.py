@@ -76,7 +76,7 @@ def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None
             if state.unfinished and state.unfinished.in_flight:
                 if may_leave and not state.tape.length:
                     return
-                land(state)
+                wait_for_run(state)
                 continue
             if state.pending_writes and not state.unfinished:
                 futures.wait_for_inputs(state)
@@ -104,7 +104,7 @@ def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None
             _announce(entry, cause, site, calls)
 
 
-def land(state: DeviceState) -> None:
+def wait_for_run(state: DeviceState) -> None:
     """Wait for the run that is in flight, if one is, and finish it. Later ops stay pending."""
     global depth
     if state.unfinished:
@@ -210,19 +210,21 @@ def _run(compiled: Compiled, entry: Entry, run: Run, backend: Backend, executor:
         if is_checked:
             return first_run.run_checked(compiled, entry, run, executor)
         finish = compiled.start(run, executor.execute)
-        if not _may_fly(compiled, entry):
+        if not _may_stay_in_flight(compiled, entry):
             return finish()
-        run.leave_in_flight(functools.partial(_land, finish, entry, run, backend, compiled))
+        run.leave_in_flight(
+            functools.partial(_finish_in_flight, finish, entry, run, backend, compiled)
+        )
         return True
 
 
-def _may_fly(compiled: Compiled, entry: Entry) -> bool:
+def _may_stay_in_flight(compiled: Compiled, entry: Entry) -> bool:
     """Not if it is being timed, a collective may write its inputs, or an executor counts memory."""
     is_watched = entry.speed_check or states[entry.ordinal].pending_writes or Buffer.watcher
     return compiled.would_wait and not is_watched
 
 
-def _land(
+def _finish_in_flight(
     finish: Callable[[], bool], entry: Entry, run: Run, backend: Backend, compiled: Compiled
 ) -> None:
     try:
@@ -325,7 +327,7 @@ def _left_over(entry: Entry, compiled: Compiled) -> list[tuple[str, str]]:
 @atexit.register
 def _report_unraised() -> None:
     for state in states.values():
-        land(state)
+        wait_for_run(state)
         for failure in state.errors.unraised.values():
             message = f"an op failed, and nothing was read afterwards: {failure.message}"
             warnings.warn(message, stacklevel=1)

@@ -93,10 +93,10 @@ class GraphExecutor:
             if not self._overrides("should_sync_tensor"):
                 cuts.cut(state, self, events.MARK_STEP)
                 return
-            cuts.land(state)
+            cuts.wait_for_run(state)
             with postponing(state, lambda buffer: self.should_sync_tensor(info_of(buffer))):
                 cuts.cut(state, self, events.MARK_STEP)
-                cuts.land(state)
+                cuts.wait_for_run(state)
             if state.errors.unraised:  # A postponed op that fails must not be reported twice.
                 cuts.cut(state, self, events.MARK_STEP)
 
@@ -196,7 +196,7 @@ def wait_for(chosen: Sequence[DeviceState]) -> None:
         if futures.outstanding:
             futures.wait_for_all(lambda future: future.awaited)
         for state in chosen:
-            cuts.land(state)
+            cuts.wait_for_run(state)
             if results := list(state.unawaited):
                 state.unawaited.clear()
                 with events.span("waiting"):
@@ -210,7 +210,7 @@ def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
     global reads
     reads += 1
     state = states[buffer.ordinal]
-    cuts.land(state)
+    cuts.wait_for_run(state)
     if buffer.data is None or buffer.data is IN_FLIGHT:
         cut(state, events.READ)
     if state.pending_writes:
@@ -229,7 +229,7 @@ def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
 def for_write(buffer: Buffer, view: futures.View, cause: str, on_host: bool) -> torch.Tensor:
     """As `read`, once no pending op needs the data. With `on_host` it leaves the backend."""
     state = states[buffer.ordinal]
-    cuts.land(state)
+    cuts.wait_for_run(state)
     if buffer.slot >= 0 or state.unfinished:
         cut(state, cause)
     if isinstance(data := state.for_write(buffer), BackendData) and on_host:

@@ -43,7 +43,7 @@ def pending_for(tensors: Sequence[torch.Tensor]) -> Pending:
     (device,) = devices
     state = states[device.index]
     with lock:
-        cuts.land(state)
+        cuts.wait_for_run(state)
         if state.unfinished:
             executor.cut(state, events.SYNCHRONIZE)
         futures.wait_for_inputs(state)
