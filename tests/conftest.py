@@ -39,6 +39,11 @@ torch_lazy.register_backend("checking", CheckingBackend)
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::torch_lazy.MismatchWarning")
     config.addinivalue_line("filterwarnings", "error::torch_lazy.UncompiledOpWarning")
+    # Before collection, which makes lazy tensors and so would load a library with the usual flags.
+    if torch_lazy.config.native != "off":
+        build.FLAGS += os.environ.get("NATIVE_FLAGS", "-Wall -Wextra -Werror").split()
+        torch_lazy.config.cache_dir = config.cache.mkdir("native") / "cache"
+        torch_lazy.config.native = "on"
 
 
 def pytest_collection_finish():
@@ -84,13 +89,10 @@ def compiled_results_are_seen():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def native_library(pytestconfig):
+def native_library():
     """Its file, which is kept between runs. Tests are on the native path unless that is off."""
     if torch_lazy.config.native == "off":
         return None
-    build.FLAGS += os.environ.get("NATIVE_FLAGS", "-Wall -Wextra -Werror").split()
-    torch_lazy.config.cache_dir = pytestconfig.cache.mkdir("native") / "cache"
-    torch_lazy.config.native = "on"
     torch.empty(0).to("lazy")
     return torch_lazy.config.cache_dir / f"{build.key()}{disk.LIBRARY_SUFFIX}"
 
