@@ -71,3 +71,8 @@ def test_collectives_match_eager(ranks, program, backend):
 @pytest.mark.parametrize("program", ["ddp", "fsdp"])
 def test_one_rank_compiles_while_the_other_interprets(ranks, program, backend):
     ranks.run(test_distributed_training.compare, program, "uneven", backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["xla", "inductor"])
+def test_ddp_reaches_eagers_weights_in_regions(ranks, backend):
+    ranks.run(test_distributed_training.compare_in_regions, backend)

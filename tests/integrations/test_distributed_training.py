@@ -299,10 +299,10 @@ def ddp_in_regions(rank, device):
     return model.state_dict()
 
 
-def compare_in_regions(rank):
+def compare_in_regions(rank, name="regional"):
     regional = type("Regional", (CheckingBackend,), {"accepts_regions": True})
     torch_lazy.register_backend("regional", lambda: regional())
-    use("regional", compile="background")
+    use(name, compile="background")
     with mock.patch.object(policy, "MANY_OPS", 0):
         wanted, got = (ddp_in_regions(rank, device) for device in (CPU, LAZY))
     assert_same(got, wanted, rtol=0, atol=2e-6)

@@ -20,6 +20,7 @@ from torch_lazy.runtime.compile import policy, queue, selection
 from torch_lazy.runtime.execute import interpreter, speed_check
 
 aten = torch.ops.aten
+KINDS = ["plain", "alternating", "tied", "checkpointed", "autocast", "clipped", "bridge"]
 
 
 class Regional(CheckingBackend):
@@ -79,14 +80,17 @@ class Model(nn.Module):
             for block in self.blocks:
                 is_checkpointed = self.kind == "checkpointed"
                 x = checkpoint(block, x, use_reentrant=False) if is_checkpointed else block(x)
+        if self.kind == "regression":
+            return (self.head(x).mean(1) - labels).square().mean()
         return nn.functional.cross_entropy(self.head(x), labels)
 
 
 class Training:
     """The same steps in eager and on the lazy device, with their losses compared."""
 
-    def __init__(self, depth=6, kind="plain", **tolerances):
-        self.sides, self.tolerances = {}, tolerances or {"rtol": 1e-4, "atol": 1e-5}
+    def __init__(self, depth=6, kind="plain"):
+        rtol, atol = (2e-2, 2e-2) if kind == "autocast" else (1e-4, 1e-5)
+        self.sides, self.tolerances = {}, {"rtol": rtol, "atol": atol}
         for device in (CPU, LAZY):
             torch.manual_seed(0)
             model = Model(depth, kind).to(device)
@@ -129,12 +133,14 @@ def latest_graph():
     return max(cuts.cache.entries(), key=lambda each: each.last_used)
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "kind", ["plain", "alternating", "tied", "checkpointed", "autocast", "clipped", "bridge"]
+    "backend", ["regional", *(pytest.param(x, marks=pytest.mark.slow) for x in ("inductor", "xla"))]
 )
-def test_a_models_layers_are_compiled_once(kind):
-    tolerances = {"rtol": 2e-2, "atol": 2e-2} if kind == "autocast" else {}
-    training = Training(12, kind, **tolerances).compiled()
+def test_a_models_layers_are_compiled_once(backend, kind):
+    config.check = "first"
+    use(backend, compile="background")
+    training = Training(12, kind).compiled()
     torch_lazy.metrics.reset()
     training.steps(2).assert_same_weights()
     assert runs() == [2, 0, 0]
@@ -151,6 +157,16 @@ def test_another_depth_needs_no_compile_here_or_in_a_later_process():
         training.steps(2).assert_same_weights()
         wait_compiles()
         assert (runs(), count("BackendCompile")) == ([2, 0, 0], 0)
+
+
+def test_another_loss_finds_the_layers_compiled():
+    Training().compiled()
+    cuts.cache.clear()
+    torch_lazy.metrics.reset()
+    Training(kind="regression").steps(3).assert_same_weights()
+    layers = [x for x, calls in latest_graph().schedule.regions.items() if len(calls) > 2]
+    assert len(layers) >= 3 and all(each.executables() for each in layers)
+    assert (runs(), count("BackendCompile")) == ([0, 3, 0], 0)
 
 
 def unrolled(device, length):
@@ -482,7 +498,7 @@ def test_xla_keeps_data_between_regions_and_shares_it_with_the_interpreter(monke
 def test_inductors_regions_pass_their_checks_and_take_any_batch_size(kind):
     config.check = "first"
     use("inductor", compile="background")
-    training = Training(6, kind, **({"rtol": 2e-2, "atol": 2e-2} if kind == "autocast" else {}))
+    training = Training(6, kind)
     for batch in (3, 3, 4, 7):
         training.steps(1, batch)
     wait_compiles()
