@@ -22,11 +22,11 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import sympy
 import torch
+from catalogue import WORKLOADS
 from optimisations import CODEGEN, COMPILING, RECORDING, RUNNING, SWITCHES
-from pretrained import PRETRAINED
 from speed_worker import Memory
 from systems import ours
-from workloads import MEMORY_ONLY, WORKLOADS, llama
+from workloads import MEMORY_ONLY, llama
 
 import torch_lazy
 from torch_lazy.backends.inductor import backend
@@ -34,7 +34,7 @@ from torch_lazy.runtime import cuts
 from torch_lazy.trace import recorder
 from torch_lazy.trace.storage import pool
 
-ALL = WORKLOADS | PRETRAINED | {"new_shapes": llama}
+ALL = WORKLOADS | {"new_shapes": llama}
 FOR_COMPILE_TIME = ("quick_strides", "one_dtype_table")
 
 THRESHOLD = 1.03

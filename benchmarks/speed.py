@@ -1,4 +1,4 @@
-"""Whole steps of eight workloads, against eager, `torch.compile` and the other lazy systems.
+"""Whole steps of pretrained models and of small programs, against each peer at its best.
 
 Each system has its own process. The processes take turns, a short burst of steps each. A step
 includes its upload and its recording, and ends with a read. Linux only.
@@ -6,6 +6,7 @@ includes its upload and its recording, and ends with a read. Linux only.
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import platform
@@ -18,24 +19,29 @@ from pathlib import Path
 import speed_chart
 import speed_report
 import torch
-from systems import SYSTEMS
+from catalogue import GROUPS, WORKLOADS
+from pretrained import PRETRAINED
+from systems import SYSTEMS, applies
 from turns import Worker
-from workloads import MEMORY_ONLY, WORKLOADS
+from workloads import MEMORY_ONLY
 
-DEFAULT_SYSTEMS = ["compile", "compile+optimizer", "torch_lazy", "bridge", "torch._lazy"]
+DEFAULT_SYSTEMS = ["eager:tuned", "compile", "compile:tuned", "torch_lazy"]
+TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}
+"""Rounding differences grow over a training run. A system further from eager is not ranked."""
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--workloads", nargs="*", choices=[*GROUPS, *WORKLOADS], default=[*GROUPS, *MEMORY_ONLY])
     add("--systems", nargs="+", choices=SYSTEMS, help="eager and the floor always run")
     add("--torch-xla", metavar="PYTHON", help="an interpreter that has torch_xla and transformers")
     add("--device-type", choices=["cpu", "cuda"], default="cpu")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 is autocast")
     add("--scale", type=positive(float), default=1.0, help="multiplies batches and array sizes")
     add("--rounds", type=positive(int), default=7)
-    add("--burst", type=positive(int), default=4, help="timed steps in each turn")
-    add("--limit", type=positive(float), default=300, help="seconds that one turn may take")
+    add("--burst", type=positive(int), help="timed steps in each turn; 4, or 2 if pretrained")
+    add("--limit", type=positive(float), default=900, help="seconds that one turn may take")
     add("--cold", action="store_true", help="give each process empty compile caches")
     add("--output", type=Path, default=Path("build/bench"), help="a folder for results and logs")
     add("--update", action="store_true", help="keep the other workloads' results in that folder")
@@ -44,6 +50,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--device-type cuda needs a GPU and a CUDA build of PyTorch")
     if args.systems is None:
         args.systems = DEFAULT_SYSTEMS + ["reduce-overhead"] * (args.device_type == "cuda")
+        args.systems += ["openvino"] * bool(importlib.util.find_spec("openvino"))
+    args.workloads = [name for each in args.workloads for name in GROUPS.get(each, [each])]
     if "torch_xla" in args.systems and not args.torch_xla:
         parser.error("the system torch_xla needs --torch-xla PYTHON")
     if args.torch_xla and not os.access(args.torch_xla, os.X_OK):
@@ -79,8 +87,9 @@ def start_worker(system: str, workload: str, args, stack: contextlib.ExitStack) 
         environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
     python = args.torch_xla if system == "torch_xla" else sys.executable
     script = Path(__file__).with_name("speed_worker.py")
-    burst = 1 if workload in MEMORY_ONLY else args.burst
+    burst = 1 if workload in MEMORY_ONLY else args.burst or (2 if workload in PRETRAINED else 4)
     command = [python, script, system, workload, args.device_type, str(args.scale), str(burst)]
+    command.append(args.dtype)
     log = stack.enter_context(log_path(system, workload, args).open("w"))
     return stack.enter_context(Worker(command, env=environment, stderr=log))
 
@@ -94,11 +103,11 @@ def measure(workload: str, args) -> dict[str, dict]:
     systems, rounds = [*args.systems, "floor"], args.rounds
     if workload in MEMORY_ONLY:
         systems, rounds = [name for name in systems if name in ("eager", "torch_lazy")], 1
-    trains = WORKLOADS[workload](0).optimizer is not None
-    same_as_compile = not trains and {"compile", "compile+optimizer"} <= set(systems)
-    running = [name for name in systems if not (same_as_compile and name == "compile+optimizer")]
+    example = WORKLOADS[workload](0)
+    systems = [name for name in systems if applies(name, example)]
+    del example
     with contextlib.ExitStack() as stack:
-        workers = {name: start_worker(name, workload, args, stack) for name in running}
+        workers = {name: start_worker(name, workload, args, stack) for name in systems}
         # The start, the first step and the warm-up take a turn each.
         for _ in range(3 + rounds):
             for worker in workers.values():
@@ -106,34 +115,31 @@ def measure(workload: str, args) -> dict[str, dict]:
     for name, worker in workers.items():
         if worker.failure:
             print(f"  {name}: {worker.failure}; see {log_path(name, workload, args)}", flush=True)
-    return {
-        name: summary(workers[name if name in workers else "compile"], workers["eager"])
-        for name in systems
-    }
+    return {name: summary(worker, workers["eager"], args.dtype) for name, worker in workers.items()}
 
 
-def summary(worker: Worker, eager: Worker) -> dict:
+def summary(worker: Worker, eager: Worker, dtype: str) -> dict:
     if worker.failure:
         return {"failure": worker.failure}
     started, first, warm_up, *bursts = worker.figures
+    is_comparable = started.get("is_comparable") and not eager.failure
     return started | {
+        "tolerance": TOLERANCES[dtype],
         "first_seconds": first["ms"][0] / 1e3,
         "warm_up_seconds": warm_up["seconds"],
         "bursts_ms": [burst["ms"] for burst in bursts],
         "megabytes": bursts[-1]["megabytes"],
         "counters": sum((Counter(burst["counters"]) for burst in bursts), Counter()),
-        "difference": None if eager.failure else difference(worker, eager),
+        "difference": difference(worker, eager) if is_comparable else None,
     }
 
 
-def difference(worker: Worker, eager: Worker) -> float | None:
+def difference(worker: Worker, eager: Worker) -> float:
     """The largest difference in any step's result, as a share of eager's largest value in it."""
     got, wanted = (
         torch.tensor([step for turn in each.figures[1:] for step in turn["results"]])
         for each in (worker, eager)
     )
-    if not got.numel():
-        return None
     shares = (got - wanted).abs().amax(1) / wanted.abs().amax(1)
     return shares.nan_to_num(nan=1.0, posinf=1.0).max().item()
 
@@ -145,6 +151,7 @@ def main() -> None:
     setting = {
         "device_type": args.device_type,
         "hardware": hardware(args.device_type),
+        "dtype": args.dtype,
         "scale": args.scale,
         "caches": "empty" if args.cold else "as they were found",
     }

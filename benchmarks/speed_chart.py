@@ -4,7 +4,7 @@ import math
 import statistics
 from html import escape
 
-from speed_report import fault, median_speed_ups, rows, speed_ups, systems_in
+from speed_report import fault, groups, median_speed_ups, speed_ups, systems_in
 from turns import quartiles
 
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 760, 230, 60, 56, 13, 12
@@ -18,24 +18,28 @@ def colour(system: str) -> str:
 
 
 def bars(results: dict) -> dict[str, dict[str, list[float] | str]]:
-    """By workload and system: the quartiles of the speed over eager, or why there are none."""
-    timed = rows(results)
+    """By workload and system: the quartiles of the speed over eager, or why there are none.
+
+    Only the first group that ran is drawn.
+    """
+    timed = next(iter(groups(results).values()), {})
     systems = [name for name in systems_in(timed) if name not in ("eager", "floor")]
-    groups = {
+    found = {
         name: {
-            system: quartiles(speed_ups(row, system, "eager")) or fault(row.get(system)) or ""
+            system: quartiles(speed_ups(row, system, "eager")) or fault(row[system]) or ""
             for system in systems
+            if system in row
         }
         for name, row in timed.items()
     }
     medians = {system: median_speed_ups(timed, system, "eager") for system in systems}
-    groups["geometric mean"] = {
+    found["geometric mean"] = {
         system: [statistics.geometric_mean(ratios.values())] * 3
         if len(ratios) == len(timed)
         else f"ran {len(ratios)} of {len(timed)}"
         for system, ratios in medians.items()
     }
-    return groups
+    return found
 
 
 def text(x: float, y: float, content: str, anchor: str = "start", weight: str = "normal") -> str:
@@ -48,11 +52,13 @@ def line(x1: float, y1: float, x2: float, y2: float, stroke: str) -> str:
 
 
 def svg(results: dict) -> str:
-    groups = bars(results)
-    drawn = [bar for group in groups.values() for bar in group.values() if isinstance(bar, list)]
+    by_workload = bars(results)
+    drawn = [
+        bar for group in by_workload.values() for bar in group.values() if isinstance(bar, list)
+    ]
     powers = [0, 1, *(math.log2(value) for bar in drawn for value in bar)]
     lowest, highest = math.floor(min(powers)), math.ceil(max(powers))
-    height = TOP + sum(len(group) * BAR + GAP for group in groups.values())
+    height = TOP + sum(len(group) * BAR + GAP for group in by_workload.values())
 
     def place(ratio: float) -> float:
         return LEFT + (math.log2(ratio) - lowest) / (highest - lowest) * (WIDTH - LEFT - RIGHT)
@@ -64,7 +70,7 @@ def svg(results: dict) -> str:
         parts.append(line(x, TOP - 6, x, height, "#ddd" if power else "black"))
         parts.append(text(x, TOP - 10, label, "middle"))
     y = TOP
-    for workload, group in groups.items():
+    for workload, group in by_workload.items():
         parts.append(text(8, y + 10, workload, weight="bold"))
         for system, bar in group.items():
             parts.append(text(LEFT - 8, y + 10, system, "end"))

@@ -4,27 +4,20 @@ import itertools
 import statistics
 from collections.abc import Iterable
 
+from catalogue import GROUPS
 from turns import spread
-from workloads import MEMORY_ONLY, TIMED
+from workloads import MEMORY_ONLY
 
-TOLERANCE = 2e-3
-"""Rounding differences grow over a training run. A system further from eager is not ranked."""
-
-TARGETS = {
-    "cpu": [
-        ("torch_lazy", "eager", 1.8),
-        ("torch_lazy", "compile", 1.0),
-        ("torch_lazy", "compile+optimizer", 1.0),
-        ("torch_lazy", "torch._lazy", 6.0),
-        ("torch_lazy", "torch_xla", 2.0),
-        ("bridge", "compile", 1.15),
-    ],
-    "cuda": [("torch_lazy", "eager", 2.0), ("torch_lazy", "reduce-overhead", 1.0)],
-}
+BEST = "the best of PyTorch's"
+"""In each row, whichever of eager and `torch.compile` is fastest, with any settings."""
 
 
-def rows(results: dict, workloads: Iterable[str] = TIMED) -> dict[str, dict]:
+def rows(results: dict, workloads: Iterable[str]) -> dict[str, dict]:
     return {name: results["workloads"][name] for name in workloads if name in results["workloads"]}
+
+
+def groups(results: dict) -> dict[str, dict[str, dict]]:
+    return {group: table for group, names in GROUPS.items() if (table := rows(results, names))}
 
 
 def systems_in(table: dict[str, dict]) -> list[str]:
@@ -38,7 +31,7 @@ def fault(figures: dict | None) -> str | None:
     if "failure" in figures:
         return figures["failure"]
     difference = figures["difference"] or 0
-    return f"differs by {difference:.0e}" if difference > TOLERANCE else None
+    return f"differs by {difference:.0e}" if difference > figures["tolerance"] else None
 
 
 def step_times(figures: dict) -> list[float]:
@@ -47,6 +40,9 @@ def step_times(figures: dict) -> list[float]:
 
 def speed_ups(row: dict, system: str, other: str) -> list[float]:
     """How many times as fast as `other` it was in each round. Empty if either has a fault."""
+    if other == BEST:
+        peers = (speed_ups(row, system, x) for x in row if x.startswith(("eager", "compile")))
+        return min(filter(None, peers), key=statistics.median, default=[])
     if fault(row.get(system)) or fault(row.get(other)):
         return []
     rounds = zip(row[system]["bursts_ms"], row[other]["bursts_ms"], strict=True)
@@ -66,7 +62,7 @@ def progress(row: dict) -> str:
 
 
 def markdown(results: dict) -> str:
-    timed, setting = rows(results), results["setting"]
+    timed, setting = rows(results, itertools.chain(*GROUPS.values())), results["setting"]
     systems = systems_in(timed)
     real = [name for name in systems if name != "floor"]
     peers = [name for name in real if name != "eager"]
@@ -89,15 +85,21 @@ def markdown(results: dict) -> str:
         return f"{row[system]['megabytes']:.0f}"
 
     def difference(row, system):
-        return "no eager run" if fault(row["eager"]) else f"{row[system]['difference']:.0e}"
+        found = row[system]["difference"]
+        return "not comparable" if found is None else f"{found:.0e}"
 
     ranked = [name for name in systems if name != "eager"]
-    means = ["Geometric mean", *(mean(median_speed_ups(timed, x, "eager"), timed) for x in ranked)]
+    speeds = {
+        f"{group}: speed over eager, as the median round and the quartiles": [
+            *each_system(speed_up, ranked, table),
+            ["Geometric mean", *(mean(median_speed_ups(table, x, "eager"), table) for x in ranked)],
+        ]
+        for group, table in groups(results).items()
+    }
     memory_only = rows(results, MEMORY_ONLY)
     sections = {
-        "Targets": targets(timed, setting["device_type"]),
-        "Speed over eager: the median round, and the quartiles": each_system(speed_up, ranked)
-        + [means] * bool(timed),
+        "The speed of torch_lazy over each peer": comparisons(results),
+        **speeds,
         "A step in milliseconds: the median, and the quartiles": each_system(
             lambda row, system: spread(step_times(row[system]), 1), systems
         ),
@@ -116,7 +118,7 @@ def markdown(results: dict) -> str:
         ),
     }
     heading = (
-        f"On {setting['hardware']}, at scale {setting['scale']:g}, "
+        f"On {setting['hardware']}, in {setting['dtype']}, at scale {setting['scale']:g}, "
         f"with compile caches {setting['caches']}.\n"
     )
     filled = {title: lines for title, lines in sections.items() if lines[1:] and lines[0][1:]}
@@ -137,24 +139,14 @@ def mean(ratios: dict[str, float], among: dict) -> str:
     return f"{statistics.geometric_mean(ratios.values()):.2f}{missing}"
 
 
-def targets(timed: dict[str, dict], device_type: str) -> list[list[str]]:
-    def verdict(met: bool, ratios: dict) -> str:
-        whole = len(ratios) == len(TIMED)
-        return ("met" if met else "missed") + ("" if whole else ", on the workloads that ran")
-
-    lines = [["Speed of", "Over", "Measured", "Target", ""]]
-    for system, other, target in TARGETS[device_type]:
-        if ratios := median_speed_ups(timed, system, other):
-            met = statistics.geometric_mean(ratios.values()) >= target
-            over = f"{other}, geometric mean"
-            lines.append([system, over, mean(ratios, TIMED), f"{target:g}", verdict(met, ratios)])
-    for system, lstm_target in (("torch_lazy", 0.6), ("bridge", 1.0)) * (device_type == "cpu"):
-        if ratios := median_speed_ups(timed, system, "eager"):
-            least = dict.fromkeys(ratios, 1.0) | {"lstm": lstm_target}
-            worst = min(ratios, key=lambda name: ratios[name] / least[name])
-            figures = f"{ratios[worst]:.2f} ({worst})", f"{least[worst]:g}"
-            met = ratios[worst] >= least[worst]
-            lines.append([system, "eager, worst workload", *figures, verdict(met, ratios)])
+def comparisons(results: dict) -> list[list[str]]:
+    lines = [["Workloads", "Peer", "Geometric mean", "Lowest"]]
+    for group, timed in groups(results).items():
+        for peer in (*systems_in(timed), BEST):
+            if peer != "torch_lazy" and (ratios := median_speed_ups(timed, "torch_lazy", peer)):
+                worst = min(ratios, key=ratios.get)
+                lowest = f"{ratios[worst]:.2f} ({worst})"
+                lines.append([group, peer, mean(ratios, GROUPS[group]), lowest])
     return lines
 
 

@@ -23,14 +23,15 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 import speed_worker
 import torch
 import warm_up_chart
-from pretrained import PRETRAINED
+from catalogue import WORKLOADS
+from pretrained import QUICK_PRETRAINED
 from systems import SYSTEMS
 from turns import Worker, serve, spread
-from workloads import WORKLOADS, llama
+from workloads import llama
 
 DEPTHS = 3, 24
 DECODERS = {f"llama_{n}": functools.partial(llama, layers=n) for n in (*DEPTHS, 12)}
-ALL = WORKLOADS | PRETRAINED | DECODERS
+ALL = WORKLOADS | DECODERS
 FINE_TUNING_SECONDS, SHORT_SECONDS, SHORT_RUNS = 90, 20, 5
 STEADY_ROUNDS = 8
 KINDS_OF_CUT = "ExecuteCompiled", "ExecuteMixed", "ExecuteInterpreted"
@@ -135,7 +136,7 @@ def fine_tuning(args):
 
 
 def against_compile(args):
-    for name in args.models or PRETRAINED:
+    for name in args.models or ("bert_base", *QUICK_PRETRAINED):
         runs = (in_new_process(reach_compiled, x, name) for x in ("torch_lazy", "compile"))
         ours, theirs = (each["total"] for each in runs)
         yield f"{name}: {ours:.1f} s, and torch.compile {theirs:.1f} s: {ours / theirs:.2f}"
@@ -149,7 +150,7 @@ def short_script(args):
 
 
 def steady(args):
-    for name in args.models or ("llama_12", *PRETRAINED):
+    for name in args.models or ("llama_12", *QUICK_PRETRAINED):
         with contextlib.ExitStack() as stack:
             workers = [
                 stack.enter_context(Worker(command, env=stack.enter_context(empty_caches())))

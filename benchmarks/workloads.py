@@ -27,6 +27,12 @@ class Workload:
     """How many times a step calls the model."""
     bytes_per_call: int | None = None
     """What a call must read and write, where that is the floor. Otherwise its products are."""
+    autocast: bool = False
+    """Whether the model runs under bfloat16 autocast."""
+    generates: bool = False
+    """Then the model is a `Generating`."""
+    has_dropout: bool = False
+    has_changing_sizes: bool = False
 
 
 def scaled(size: int, scale: float) -> int:
@@ -283,8 +289,6 @@ def tower(scale, checkpointed=False):
     return Workload(model, next_batch, functools.partial(torch.optim.SGD, lr=0.01))
 
 
-TIMED = {
-    each.__name__: each for each in (mlp, lstm, llama, resnet, bert, stencil, pricing, branching)
-}
+SMALL_NETWORKS = {each.__name__: each for each in (mlp, lstm, llama, resnet, bert, branching)}
+ELEMENTWISE = {each.__name__: each for each in (stencil, pricing)}
 MEMORY_ONLY = {"tower": tower, "tower_checkpointed": functools.partial(tower, checkpointed=True)}
-WORKLOADS = TIMED | MEMORY_ONLY

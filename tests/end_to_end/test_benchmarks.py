@@ -16,7 +16,9 @@ import speed_chart  # noqa: E402
 import speed_report  # noqa: E402
 from systems import System  # noqa: E402
 from turns import Worker  # noqa: E402
-from workloads import WORKLOADS  # noqa: E402
+from workloads import ELEMENTWISE, MEMORY_ONLY, SMALL_NETWORKS  # noqa: E402
+
+WORKLOADS = SMALL_NETWORKS | ELEMENTWISE | MEMORY_ONLY
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -47,17 +49,19 @@ def test_a_worker_that_dies_or_hangs_keeps_its_figures(then, limit, failure):
 def test_only_systems_that_ran_and_agree_are_ranked():
     def took(ms, difference=0.0):
         rest = {"first_seconds": 1, "warm_up_seconds": 1, "megabytes": 1, "counters": {}}
-        return {"bursts_ms": [[ms], [2 * ms]], "difference": difference, **rest}
+        return {"bursts_ms": [[ms], [2 * ms]], "difference": difference, "tolerance": 2e-3, **rest}
 
     workloads = {
-        "mlp": {"eager": took(8), "torch_lazy": took(1), "compile": took(1, difference=0.5)},
+        "mlp": {"eager": took(8), "torch_lazy": took(1), "compile": took(1, difference=0.5)}
+        | {"eager:tuned": took(4)},
         "lstm": {"eager": took(1), "torch_lazy": took(2), "compile": {"failure": "over 9 s"}},
     }
     setting = {"device_type": "cpu", "hardware": "<any>", "scale": 1, "caches": "empty"}
+    setting["dtype"] = "float32"
     results = {"setting": setting, "workloads": workloads}
     text = speed_report.markdown(results)
-    assert "| Geometric mean | 2.00 | none ran |" in text
-    assert "| 2.00 (2 of 8) | 1.8 | met, on the workloads that ran |" in text
-    assert "| 0.50 (lstm) | 0.6 | missed" in text
+    assert "| Geometric mean | 2.00 | none ran | 2.00 (1 of 2) |" in text
+    assert "| small | eager | 2.00 (2 of 6) | 0.50 (lstm) |" in text
+    assert "| small | the best of PyTorch's | 1.41 (2 of 6) | 0.50 (lstm) |" in text
     labels = {each.text for each in ElementTree.fromstring(speed_chart.svg(results))}
     assert {"8.00", "0.50", "2.00", "differs by 5e-01", "over 9 s"} <= labels
