@@ -41,8 +41,7 @@ THRESHOLD = 1.03
 MIN_PAIRS, MAX_PAIRS = 8, 60
 TURN_SECONDS = 0.04
 PAIRS_SECONDS = 15
-TRIAL_STEPS = 16
-"""Enough for each kind of matmul to choose its route."""
+SETTLING_STEPS = 4
 
 
 class Variants(torch_lazy.GraphExecutor):
@@ -143,7 +142,7 @@ def time_gain(variants, name):
             return statistics.mean(variants.seconds() for _ in range(steps))
 
     with variants.without(name):
-        for _ in range(TRIAL_STEPS * (SWITCHES[name].stage == RUNNING)):
+        for _ in range(SETTLING_STEPS * (SWITCHES[name].stage == RUNNING)):
             variants.seconds()
     ratios, end = [], time.monotonic() + PAIRS_SECONDS
     while True:
@@ -173,7 +172,7 @@ def measure_all(workload_name, names):
     names = variants.that_apply([name for name in names if name not in FOR_COMPILE_TIME])
     gains = {name: {} for name in names}
     if workload_name not in MEMORY_ONLY:
-        for _ in range(TRIAL_STEPS):
+        for _ in range(SETTLING_STEPS):
             variants.seconds()
         for name in names:
             gains[name]["time"] = time_gain(variants, name)

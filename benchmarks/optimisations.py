@@ -11,7 +11,7 @@ from torch_lazy import config
 from torch_lazy._torch.inductor import tuning
 from torch_lazy._torch.inductor.fixes import rewrites, writes
 from torch_lazy.backends.inductor import backend
-from torch_lazy.backends.inductor.cpu import linking, matmul
+from torch_lazy.backends.inductor.cpu import linking
 from torch_lazy.device import views
 from torch_lazy.memory import allocator
 from torch_lazy.trace.ops import shape_inference
@@ -68,7 +68,7 @@ SWITCHES = {
     "in_place_slices": replacing(CODEGEN, writes, LARGE_TENSOR=math.inf),
     "vector_math": replacing(LINKING, linking, _FUNCTION_CALL=re.compile("(?!)()()")),
     "arena": replacing(LINKING, linking, plan_memory=nothing),
-    "gemm": replacing(RUNNING, matmul, _own_kernel=False, _chosen={}),
+    "huge_pages": replacing(RUNNING, allocator, HUGE_PAGE_BYTES=1 << 62),
     "allocator": replacing(RUNNING, allocator, MIN_BYTES=1 << 62),
     "native": Switch(RECORDING, in_python),
     "shell_pool": replacing(RECORDING, pool, in_use=list),

@@ -10,7 +10,6 @@ from helpers import LAZY, assert_same, count, counting_our_calls, ramp, use
 
 from torch_lazy import config, mark_step
 from torch_lazy._torch.inductor.runtime import _guards
-from torch_lazy.backends.inductor.cpu import matmul
 from torch_lazy.backends.inductor.cpu.executable import Built, InductorExecutable
 from torch_lazy.backends.inductor.cpu.steps import steps_of
 from torch_lazy.memory import allocator
@@ -70,7 +69,7 @@ def test_views_ops_and_what_only_python_can_do():
         symbols=1,
     )
     kinds = [each[0] for each in executable.built.steps.steps]
-    assert (kinds.count("matmul"), kinds.count("op"), kinds.count("lambda")) == (1, 2, 8)
+    assert (kinds.count("op"), kinds.count("lambda")) == (3, 8)
     for rows in (2, 6, 6, 4):
         on_both_paths(executable, ramp(rows, 3), ramp(12)[1:], rows)
 
@@ -113,16 +112,17 @@ def block(x, weight, bias):
     return F.scaled_dot_product_attention(heads, heads, heads).sum(-1)
 
 
-def test_a_compiled_step_runs_none_of_our_python_for_its_matmuls(monkeypatch):
-    monkeypatch.setattr(matmul, "MARGIN", 1e9)  # Our kernel wins each trial, if it was built.
-    monkeypatch.setattr(matmul, "_chosen", {})
+def test_our_kernels_run_without_python_and_give_the_same_bits_on_both_paths():
     use("inductor")
     data = ramp(40, 128), ramp(128, 128) / 20, ramp(128)
-    on_device = [each.to(LAZY) for each in data]
-    for _ in range(2 * matmul.TRIALS + 3):
+    on_device, results = [each.to(LAZY) for each in data], []
+    for setting in ("off", "on") * 2:  # The last two have packed weights.
+        config.native = setting
         result = block(*on_device)
         with counting_our_calls() as calls:
             mark_step()
-        assert_same(result, block(*data), rtol=1e-3, atol=1e-3)
+        results.append(result.cpu())
+    assert_same(result, block(*data), rtol=1e-3, atol=1e-3)
+    assert all(torch.equal(each, results[0]) for each in results)
     assert count("BackendCompile") == 1 and calls["execute"] == 1
-    assert not calls["_matmul"] + calls["empty"]
+    assert not calls["_described"] + calls["empty"]

@@ -6,6 +6,7 @@ faults. That can take as long as the loop that fills it.
 
 import ctypes
 import math
+import mmap
 import platform
 
 import torch
@@ -14,8 +15,11 @@ from torch_lazy._torch.inductor.runtime import empty_strided_cpu, is_shared, is_
 from torch_lazy._torch.tensors import unchecked_view
 
 MIN_BYTES = 2 << 20
-MAX_BUFFERS = 64
+MAX_BUFFERS = 256
 MAX_BYTES = 1 << 30
+HUGE_PAGE_BYTES = 2 << 20
+
+_libc = ctypes.CDLL(None)
 
 _buffers: list[torch.Tensor] = []
 """The latest large ones, oldest first. One that no other tensor is on any more is unused.
@@ -33,12 +37,21 @@ def extent_of(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
+def with_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """Ask for them before its memory is touched: they take far fewer faults."""
+    start = fresh.data_ptr() + -fresh.data_ptr() % HUGE_PAGE_BYTES
+    length = (fresh.data_ptr() + fresh.nbytes - start) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
+    if length > 0:
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return fresh
+
+
 def arena(nbytes: int) -> torch.Tensor:
     """At least that many bytes, for as long as the tensor or a view of it lives."""
     if not _arena or _arena[0].nbytes < nbytes or is_shared(_arena[0]):
         _arena.clear()
         release(nbytes)
-        _arena.append(empty_strided_cpu((nbytes,), (1,), torch.uint8))
+        _arena.append(with_huge_pages(empty_strided_cpu((nbytes,), (1,), torch.uint8)))
     return unchecked_view(_arena[0], (nbytes,), (1,))
 
 
@@ -50,12 +63,12 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
     extent = extent_of(shape, stride)
     for i in reversed(range(len(_buffers))):
         each = _buffers[i]
-        if each.dtype is dtype and len(each) == extent and is_sole_user(each):
+        if each.dtype is dtype and each.numel() == extent and is_sole_user(each):
             _buffers.append(_buffers.pop(i))
             break
     else:
         release(extent * dtype.itemsize)
-        each = empty_strided_cpu((extent,), (1,), dtype)
+        each = with_huge_pages(empty_strided_cpu((extent,), (1,), dtype))
         if each.nbytes <= MAX_BYTES:
             _buffers.append(each)
         while len(_buffers) > MAX_BUFFERS or sum(x.nbytes for x in _buffers) > MAX_BYTES:
@@ -66,7 +79,7 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
 def trim_heap() -> None:
     """Hand back the free pages inside malloc's heap, which stays as large as it has ever been."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        _libc.malloc_trim(0)
 
 
 def release(nbytes: float = math.inf) -> None:

@@ -63,7 +63,7 @@ Ref run_plainly(Given given) {
 
 Ref new_wrapper(Given given) { return to_capsule(new Wrapper(given.at(0))); }
 Ref run_wrapper(Given given) {
-  return from_capsule<Wrapper>(given.at(0))->run(given.at(1), given.at(2), given.at(3));
+  return from_capsule<Wrapper>(given.at(0))->run(given.at(1), given.at(2));
 }
 
 // Whether each result is a tensor with exactly its layout. None stands for any.

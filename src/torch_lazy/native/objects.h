@@ -14,7 +14,8 @@ struct Objects {
   Ref named(const char* text) const { return Ref::to(PyDict_GetItemString(given, text)); }
 
   Ref states = named("states"), flags = named("flags");
-  Ref acquire = attribute(named("lock"), "acquire"), release = attribute(named("lock"), "release");
+  Ref lock = named("lock"), acquire = attribute(lock, "acquire"),
+      release = attribute(lock, "release");
   Ref operand_positions = named("operand_positions"), autocast_state = named("autocast_state");
 
   struct TapeFields {
@@ -120,6 +121,15 @@ class TapeLock {
   TapeLock() { call(py->acquire); }
   TapeLock(const TapeLock&) = delete;
   ~TapeLock() { Py_XDECREF(PyObject_CallNoArgs(py->release)); }
+
+  // Then whoever keeps the GIL need not take it. Later Pythons lay an `RLock` out otherwise.
+  static bool is_surely_free() {
+    struct State {
+      void* lock;
+      unsigned long owner, count;
+    };
+    return PY_VERSION_HEX < 0x030D0000 && !unwrap<State>(py->lock).count;
+  }
 };
 
 }  // namespace torch_lazy

@@ -4,9 +4,9 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <memory>
-#include <unordered_map>
 
 #include "call_key.h"
 #include "storages.h"
@@ -27,7 +27,7 @@ struct KnownCall {
   Sizes written;
 };
 
-using KnownCalls = std::unordered_map<uint64_t, std::shared_ptr<const KnownCall>>;
+using KnownCalls = ska::flat_hash_map<uint64_t, std::shared_ptr<const KnownCall>>;
 inline auto& known_calls = *new KnownCalls;
 
 inline void forget_calls() {
@@ -105,7 +105,7 @@ inline at::Tensor new_result(PyObject* tape, const Layout& layout, c10::Device d
   auto storage = c10::make_intrusive<ResultStorage>(layout, device);
   storage->tape = tape;
   storage->slot = take_slots(tape, 1);
-  bare_results.push_back({storage, Ref::to(tape)});
+  keep_bare(storage);
   return layout.view(c10::Storage(std::move(storage)), c10::DispatchKeySet(c10::DispatchKey::Lazy),
                      0);
 }
@@ -125,8 +125,9 @@ inline bool has_room(PyObject* tape) {
          PyList_GET_SIZE(py->tape.code(tape)) <= to_int(py->tape.limit(tape));
 }
 
-// Hold the tape's lock. False if it has left the call to Python.
-inline bool record(const KnownCall& known, const CallKey& key, c10::Stack& stack, size_t first) {
+// False if it has recorded nothing. Unless the tape's lock is held, it runs no Python code.
+inline bool record(const KnownCall& known, const CallKey& key, c10::Stack& stack, size_t first,
+                   bool is_locked) {
   PyObject *signature = known.signature, *ordinal = py->signature.ordinal(signature);
   Ref tape = open_tape(ordinal);
   if (!tape || !has_room(tape) ||
@@ -137,6 +138,7 @@ inline bool record(const KnownCall& known, const CallKey& key, c10::Stack& stack
   Ref before = Ref::to(py->tape.branch(tape));
   Ref branch = Ref::to(before == Py_None ? Py_None : known_successor(before, signature));
   if (branch == Py_None || py->signature.can_fail(signature) == Py_True) {
+    if (!is_locked) return false;
     branch = call(py->tape.follow, tape, signature);
     // A signal's handler or a finalizer may have recorded or cut.
     if (py->tape.branch(tape) != before || !has_room(tape)) return false;
@@ -157,6 +159,7 @@ inline bool record(const KnownCall& known, const CallKey& key, c10::Stack& stack
     if (places[i].buffer) py->buffer.data.set(places[i].buffer, Ref::to(Py_None));
   }
   py->tape.branch.set(tape, branch);
+  __builtin_prefetch(py->latest(branch));
   PyObject* counter = py->signature.counter(signature);
   py->count.set(counter, integer(to_int(py->count(counter)) + 1));
 
@@ -232,11 +235,18 @@ inline void learn(const CallKey& key, PyObject* signature, Arguments results) {
 }
 
 inline uint64_t operand_positions(const c10::OperatorHandle& op) {
-  static auto& known = *new std::unordered_map<const void*, uint64_t>;
+  static auto& known = *new ska::flat_hash_map<const void*, uint64_t>;
   if (auto found = known.find(&op.schema()); found != known.end()) return found->second;
   Ref text(PyUnicode_FromString(c10::toString(op.operator_name()).c_str()));
   uint64_t positions = to_int(call(py->operand_positions, text));
   return known[&op.schema()] = positions;
+}
+
+inline std::shared_ptr<const KnownCall> known_call(const CallKey& key) {
+  auto found = known_calls.find(key.hash);
+  bool is_known = found != known_calls.end() &&
+                  c10::IntArrayRef(found->second->words) == c10::IntArrayRef(key.words);
+  return is_known ? found->second : nullptr;
 }
 
 // PyTorch's entry point for any kernel that is written in Python. The functor says which.
@@ -247,29 +257,31 @@ inline void recording_kernel(c10::OperatorKernel* functor, const c10::OperatorHa
   auto in_python = [&] { python_kernel(functor, op, keys, stack); };
   const c10::FunctionSchema& schema = op.schema();
   size_t count = schema.arguments().size(), first = stack->size() - count;
-  {
-    Gil gil;
-    TapeLock lock;
-    uint64_t positions = operand_positions(op);
-    CallKey key(&schema, positions, Arguments(*stack).slice(first));
-    if (!key.is_valid) return in_python();
-    auto found = known_calls.find(key.hash);
-    if (found == known_calls.end() ||
-        c10::IntArrayRef(found->second->words) != c10::IntArrayRef(key.words)) {
-      c10::Stack arguments(stack->begin() + first, stack->end());
-      auto ends = tape_ends();
-      in_python();
-      CallKey after(&schema, positions, arguments);  // An `out=` tensor may have been resized.
-      for (const TapeEnd& end : ends) {
-        PyObject* signature =
-            after.is_valid && after.words == key.words ? only_new_op(end, after) : nullptr;
-        if (signature) learn(after, signature, Arguments(*stack).slice(first));
-      }
-      return;
-    }
-    if (auto known = found->second; !record(*known, key, *stack, first)) return in_python();
+  auto drop_arguments = [&] {
+    stack->erase(stack->begin() + first, stack->begin() + first + count);
+  };
+  Gil gil;
+  uint64_t positions = operand_positions(op);
+  auto new_key = [&] { return CallKey(&schema, positions, Arguments(*stack).slice(first)); };
+  if (TapeLock::is_surely_free()) {
+    CallKey key = new_key();
+    auto known = key.is_valid ? known_call(key) : nullptr;
+    if (known && record(*known, key, *stack, first, false)) return drop_arguments();
   }
-  stack->erase(stack->begin() + first, stack->begin() + first + count);
+  TapeLock lock;
+  CallKey key = new_key();
+  if (!key.is_valid) return in_python();
+  if (auto known = known_call(key))
+    return record(*known, key, *stack, first, true) ? drop_arguments() : in_python();
+  c10::Stack arguments(stack->begin() + first, stack->end());
+  auto ends = tape_ends();
+  in_python();
+  CallKey after(&schema, positions, arguments);  // An `out=` tensor may have been resized.
+  for (const TapeEnd& end : ends) {
+    PyObject* signature =
+        after.is_valid && after.words == key.words ? only_new_op(end, after) : nullptr;
+    if (signature) learn(after, signature, Arguments(*stack).slice(first));
+  }
 }
 
 }  // namespace torch_lazy

@@ -47,6 +47,15 @@ struct BareResult {
 
 inline auto& bare_results = *new std::deque<BareResult>;
 
+// It frees a recent one that has died, whose memory is then reused while it is in the cache.
+inline void keep_bare(const c10::intrusive_ptr<ResultStorage>& storage) {
+  constexpr size_t kAge = 24;
+  bare_results.push_back({storage, Ref::to(storage->tape)});
+  if (bare_results.size() <= kAge) return;
+  auto& older = bare_results[bare_results.size() - 1 - kAge].storage;
+  if (older.use_count() == 1) older.reset();
+}
+
 // Hold the tape's lock.
 inline void give_buffer(const c10::intrusive_ptr<ResultStorage>& storage) {
   if (!storage->tape) return;
@@ -66,7 +75,7 @@ inline void give_buffers() {
   while (!bare_results.empty()) {
     BareResult first = std::move(bare_results.front());
     bare_results.pop_front();
-    if (!first.storage->tape || first.storage.use_count() == 1) continue;
+    if (first.storage.use_count() <= 1 || !first.storage->tape) continue;
     // Its Python object counts as a user, even if nothing else holds that.
     c10::weak_intrusive_ptr<ResultStorage> weak(first.storage);
     first.storage.reset();

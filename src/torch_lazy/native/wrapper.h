@@ -39,7 +39,6 @@ struct Register {
 struct Frame {
   c10::ArrayRef<PyObject*> inputs;
   std::vector<int64_t> integers;
-  PyObject* routes;  // While it is the same object, a matmul keeps its route.
   std::vector<Register> registers;
   c10::Stack stack;
 
@@ -168,34 +167,29 @@ inline Step op_step(Details details) {
   };
 }
 
-// Python chooses the route, and runs the matmul until it has. See `matmul.choose_and_run`.
-inline Step matmul_step(Details details, PyObject* choose) {
-  using Gemm = void(int64_t, int64_t, int64_t, int64_t, char*, int64_t, char*, int64_t, int64_t,
-                    char*, int64_t, int64_t, char*, int64_t);
-  return [choose, by_aten = op_step(details), operands = to_sizes(details[3]),
-          chosen_for = std::array<int64_t, 3>(), routes = Ref(),
-          gemm = static_cast<Gemm*>(nullptr)](Frame& frame) mutable {
-    auto from_end = [&](int i) -> const Register& {
-      return frame.registers[operands[operands.size() - i]];
-    };
-    const Register &a = from_end(3), &b = from_end(2), &out = from_end(1);
-    std::array<int64_t, 3> sizes{frame.shape(a)[0], frame.shape(a)[1], frame.shape(b)[1]};
-    if (routes != frame.routes || chosen_for != sizes) {
-      Ref route(PyObject_Call(choose, frame.to_python(operands), nullptr));
-      if (route != Py_None) {
-        gemm = reinterpret_cast<Gemm*>(PyLong_AsVoidPtr(route));
-        chosen_for = sizes, routes = Ref::to(frame.routes);
-      }
-      return Register();
+// One of our own kernels, as `kernels/library.py` calls them.
+inline Step own_step(PyObject* address, Sizes registers, PyObject* given_numbers) {
+  constexpr size_t kOperands = 5, kRank = 4;
+  struct Operand {
+    char* data;
+    int64_t size[kRank], step[kRank];
+  };
+  using Kernel = bool(int64_t, const Operand*, const double*);
+  auto* kernel = reinterpret_cast<Kernel*>(checked(PyLong_AsVoidPtr(address)));
+  std::vector<double> numbers;
+  for (PyObject* each : items(given_numbers)) numbers.push_back(PyFloat_AsDouble(each));
+  return [=](Frame& frame) {
+    std::array<Operand, kOperands> operands{};
+    for (size_t i = 0; i < registers.size(); i++) {
+      const Register& x = frame.registers[registers[i]];
+      if (!x.base.defined()) continue;
+      Operand& operand = operands.at(i) = {x.data(), {1, 1, 1, 1}, {}};
+      Sizes shape = frame.shape(x), stride = frame.stride(x);
+      for (size_t d = 0, at = kRank - shape.size(); at < kRank; d++, at++)
+        operand.size[at] = shape[d], operand.step[at] = shape[d] > 1 ? stride[d] : 0;
     }
-    if (!gemm) return by_aten(frame), Register();
-    const Register* bias = operands.size() == 4 ? &from_end(4) : nullptr;
-    int64_t bias_step = bias && frame.shape(*bias).size() == 2 ? frame.stride(*bias)[0] : 0;
-    Sizes a_stride = frame.stride(a), b_stride = frame.stride(b);
     NoGil no_gil;
-    gemm(at::get_num_threads(), sizes[0], sizes[1], sizes[2], bias ? bias->data() : nullptr,
-         bias_step, a.data(), a_stride[0], a_stride[1], b.data(), b_stride[0], b_stride[1],
-         out.data(), frame.stride(out)[0]);
+    if (!kernel(at::get_num_threads(), operands.data(), numbers.data())) throw std::bad_alloc();
     return Register();
   };
 }
@@ -214,11 +208,10 @@ class Wrapper {
     }
   }
 
-  Ref run(PyObject* inputs, PyObject* integers, PyObject* routes) {
+  Ref run(PyObject* inputs, PyObject* integers) {
     Sizes table = to_sizes(integers);
     if (PyErr_Occurred()) throw_python_error();
-    Frame frame{
-        items(inputs), {table.begin(), table.end()}, routes, std::vector<Register>(registers_), {}};
+    Frame frame{items(inputs), {table.begin(), table.end()}, std::vector<Register>(registers_), {}};
     HeldWarnings warnings;
     for (const auto& [target, step] : steps_) frame.registers[target] = step(frame);
     warnings.issue();
@@ -233,7 +226,8 @@ class Wrapper {
     if (kind == "empty") return empty_step(details, named("allocate"), to_int(named("least_kept")));
     if (kind == "check") return check_step(details);
     if (kind == "op") return op_step(details);
-    if (kind == "matmul") return matmul_step(details, named("choose"));
+    if (kind == "own")
+      return own_step(call(named("address_of"), details[0]), to_sizes(details[1]), details[2]);
     if (kind == "kernel")
       return kernel_step(checked(PyDict_GetItem(named("kernels"), details[0])),
                          to_sizes(details[1]));

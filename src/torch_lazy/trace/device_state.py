@@ -49,6 +49,7 @@ class DeviceState:
             successor = Tape(self.device, _make_room)
             self._run = Run(self.tape, successor, self.errors, self.unawaited)
             self.tape = successor
+            weight_cache.count_run()
         return self._run
 
     def release_shells(self) -> Tape:

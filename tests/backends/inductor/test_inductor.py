@@ -1,7 +1,6 @@
 """What the Inductor backend adds to Inductor."""
 
 import math
-import random
 
 import pytest
 import torch
@@ -20,8 +19,9 @@ from sweep_writes import program_for
 from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
+from torch_lazy._torch.inductor import codegen
 from torch_lazy._torch.inductor.fixes import writes
-from torch_lazy.backends.inductor.cpu import linking, matmul
+from torch_lazy.backends.inductor.cpu import linking
 from torch_lazy.backends.inductor.passes import stencils
 from torch_lazy.memory import allocator
 
@@ -81,62 +81,6 @@ def test_a_sweep_is_rewritten_to_the_same_function(name, monkeypatch):
         assert bool(CheckingBackend.graphs[0].donations) is (name in ("own elements", "one row"))
 
 
-@pytest.fixture(scope="module")
-def has_own_kernel():
-    if library := matmul.build_own_kernel():
-        matmul.load_own_kernel(library)
-    return library is not None
-
-
-@pytest.mark.parametrize("bias", [None, ramp(96), ramp(96, 96), ramp(96, 96).t(), ramp(1, 96)])
-@pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False)])
-def test_every_route_of_a_product_is_right_also_into_part_of_a_buffer(
-    bias, transposed, has_own_kernel
-):
-    a, b = (ramp(96, 96).t() if each else ramp(96, 96) for each in transposed)
-    matmul._chosen.clear()
-    for _ in range(matmul.TRIALS + 1):
-        own, whole = torch.empty(96, 96), torch.zeros(2, 96, 96)
-        for out in (own, whole[1], own):
-            matmul.mm(a, b, out=out) if bias is None else matmul.addmm(bias, a, b, out=out)
-        expected = a @ b + (0 if bias is None else bias)
-        assert_same(
-            [own, whole], [expected, torch.stack([0 * expected, expected])], atol=1e-3, rtol=0
-        )
-    assert len(matmul._chosen) == matmul._may_choose(bias, a, b)
-    assert set(matmul._chosen.values()) <= set(matmul._ROUTES)
-
-
-@pytest.mark.parametrize("threads", [1, 2, 3])
-def test_our_own_product_is_right_at_every_edge_of_its_blocks(threads, has_own_kernel):
-    if not has_own_kernel:
-        pytest.skip("the kernel is for AVX2 and AVX-512")
-    r, before = random.Random(threads), torch.get_num_threads()
-    sizes = [1, 2, 5, 6, 7, 8, 15, 16, 17, 48, 64, 65, 127, 132, 133, 256, 264, 265, 385, 513, 1040]
-
-    def matrix(rows, columns, may_transpose=True):
-        """Small integers, whose sums are exact, inside a border that spoils whatever reads it."""
-        if may_transpose and r.random() < 0.5:
-            return matrix(columns, rows, False).t()
-        whole = torch.full((rows + 2, columns + r.randrange(2, 9)), math.nan)
-        return whole[1:-1, 1 : columns + 1].random_(-4, 5)
-
-    torch.set_num_threads(threads)
-    try:
-        for trial in range(140):
-            rows, inner, columns = r.choices(sizes, k=3)
-            if trial >= 80:  # As in decoding.
-                rows, inner = r.randint(1, 4), r.choice(sizes[-6:])
-            a, b, out = matrix(rows, inner), matrix(inner, columns), matrix(rows, columns, False)
-            a = r.choice([a, a, a[:1].expand(rows, inner)])
-            bias = r.choice([None, matrix(1, columns, False)[0], matrix(rows, columns, False)])
-            matmul._by_own_kernel(bias, a, b, out)
-            assert torch.equal(out, a @ b + (0 if bias is None else bias))
-            assert out._base.isnan().sum() == out._base.numel() - out.numel()
-    finally:
-        torch.set_num_threads(before)
-
-
 def test_vector_functions_keep_eagers_special_values_and_precision():
     use("inductor")
     special = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 3e38, -1e9, 1 + 1e-7]
@@ -150,8 +94,8 @@ def test_vector_functions_keep_eagers_special_values_and_precision():
     assert_matches_eager(program, rtol=1e-6, atol=1e-37)
 
 
-def test_our_own_vector_functions_are_within_three_units_in_the_last_place(has_own_kernel):
-    if not has_own_kernel:
+def test_our_own_vector_functions_are_within_three_units_in_the_last_place():
+    if not codegen.targets_avx():
         pytest.skip("they are for AVX2 and AVX-512")
     use("inductor")
     x = torch.arange(-(2**31), 2**31, 4093).int().view(torch.float32)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from helpers import CPU, LAZY, assert_matches_eager, assert_same, ramp, use
 
 import torch_lazy
+from torch_lazy.backends.inductor.kernels.library import suits_processor
 from torch_lazy.backends.inductor.passes import prepack
 from torch_lazy.memory import weight_cache
 
@@ -20,6 +22,7 @@ SHAPE = (64, 16, 1, 2)
 @pytest.fixture(autouse=True)
 def small_weights_count(monkeypatch):
     monkeypatch.setattr(prepack, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(weight_cache, "RUNS_AFTER_A_WRITE", 2)
     weight_cache.forget_all()
     use("inductor")
 
@@ -50,7 +53,7 @@ def compiled(weight):
 
 
 def other(weight):
-    return ramp(*SHAPE).cos().to(weight.device)
+    return ramp(*weight.shape).cos().to(weight.device)
 
 
 WRITES = {
@@ -65,16 +68,36 @@ WRITES = {
 }
 
 
-def test_every_kind_of_write_is_seen():
+def multiplied(weight):
+    return F.linear(ramp(5, 32).div(16).to(weight.device), weight).cpu()
+
+
+@pytest.mark.parametrize(("shape", "run"), [(SHAPE, convolved), ((64, 32), multiplied)])
+def test_every_kind_of_write_is_seen(shape, run):
+    if run is multiplied and not suits_processor(1):
+        pytest.skip("our kernels are for AVX2 and AVX-512")
+
     def program(device):
-        weight, results = ramp(*SHAPE).to(device), {}
+        weight, results = ramp(*shape).to(device), {}
         for name, write in WRITES.items():
-            results[name] = [convolved(weight) for _ in range(4)]
-            assert device is CPU or weight_cache.bytes_kept() == weight.nbytes, name
+            results[name] = [run(weight) for _ in range(4)]
+            assert device is CPU or weight_cache.bytes_kept() // weight.nbytes == 1, name
             write(weight)
-        return results, convolved(weight)
+        return results, run(weight)
 
     assert_matches_eager(program)
+
+
+def test_a_weight_that_is_trained_is_not_kept_twice_for_a_few_runs(monkeypatch):
+    monkeypatch.setattr(weight_cache, "RUNS_AFTER_A_WRITE", 8)
+    weight, kept = ramp(*SHAPE).to(LAZY), []
+    convolved(weight)
+    for runs in (4, 4, 10):
+        compiled(weight)
+        for _ in range(runs):
+            convolved(weight)
+        kept.append(weight_cache.bytes_kept())
+    assert kept == [0, 0, weight.nbytes]
 
 
 def test_a_weight_that_dies_gives_its_memory_to_a_result_without_its_forms():
@@ -102,7 +125,8 @@ def broadcast_over_a_weight(device):
 
 
 def broadcasts_match_eager(rank):
-    assert_matches_eager(broadcast_over_a_weight, atol=1e-4, rtol=1e-4)
+    with mock.patch.object(weight_cache, "RUNS_AFTER_A_WRITE", 1):
+        assert_matches_eager(broadcast_over_a_weight, atol=1e-4, rtol=1e-4)
 
 
 def test_a_write_by_a_collective_is_seen(ranks):
@@ -129,7 +153,7 @@ def test_each_form_gives_eagers_results(dtype, monkeypatch):
             torch_lazy.mark_step()
         if device is LAZY:
             kept = sum(bool(each.nbytes) for each in weight_cache._known.values())
-            assert kept == (4 if dtype is torch.bfloat16 else 2)
+            assert kept == (4 if dtype is torch.bfloat16 or suits_processor(1) else 2)
         return results
 
     assert_matches_eager(program)
@@ -170,6 +194,7 @@ def test_a_form_that_is_mostly_padding_is_not_kept():
 def test_only_a_buffers_data_is_packed_and_that_does_not_keep_it_alive():
     ours, theirs = [ramp(3)], ramp(3)
     for _ in range(2):
+        weight_cache.count_run()
         form = weight_cache.run_on(ours, weight_cache.packed, ours[0], "same", lambda: ours[0])
         assert weight_cache.run_on(ours, weight_cache.packed, theirs, "copy", theirs.clone) is None
     assert form is ours[0]

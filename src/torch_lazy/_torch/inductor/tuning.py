@@ -20,6 +20,7 @@ from torch._inductor.codegen import cpp_utils
 _LARGE_BYTES = 1 << 19
 _MANY_COSTLY_CALLS = 3
 _COSTLY = frozenset({"atan2", "cos", "erf", "exp", "expm1", "log", "pow", "sin", "tan", "tanh"})
+_OWN_KERNELS = "torch_lazy.gemm.default", "torch_lazy.attention.default"
 _MISFITS = (AttributeError, ImportError, KeyError, TypeError)
 
 _Patch = Callable[..., Any]
@@ -88,6 +89,16 @@ def _stored_indices(where: Any, *operands: Any) -> Any:
     if chosen.get_dtype() is torch.int64:
         chosen.realize()
     return chosen
+
+
+@_patches("graph:GraphLowering", "call_function")
+def _planned_calls(lower: Any, graph: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """Our kernels write into Inductor's buffers. As custom ops they would go through Python."""
+    if str(op) not in _OWN_KERNELS:
+        return lower(graph, op, args, kwargs)
+    from torch_lazy._torch.inductor.planned_call import planned_call
+
+    return planned_call(op.overloadpacket.__name__, args, graph.current_node.meta["val"])
 
 
 @_patches("codegen.cpp:TilingSelect", "select_tiling")

@@ -22,6 +22,7 @@ from torch_lazy.backends.inductor.cpu.executable import Built, InductorExecutabl
 from torch_lazy.backends.inductor.cuda.executable import Module, TritonExecutable, build_module
 from torch_lazy.backends.inductor.passes.channels_last import with_channels_last
 from torch_lazy.backends.inductor.passes.decompositions import improved
+from torch_lazy.backends.inductor.passes.own_kernels import with_own_kernels
 from torch_lazy.backends.inductor.passes.prepack import with_weights_prepared
 from torch_lazy.backends.inductor.passes.stencils import with_stencils_out_of_place
 from torch_lazy.backends.inductor.passes.workarounds import gets_wrong, reworded
@@ -40,11 +41,12 @@ OPTIMISATIONS = {
     "narrowing": with_matmuls_narrowed,
     "sums": with_summed_matmuls_joined,
     "stencils": with_stencils_out_of_place,
+    "own_kernels": with_own_kernels,
     "prepack": with_weights_prepared,
     "channels_last": with_channels_last,
 }
 """The passes that `config.skip_passes` can turn off, in order."""
-_CPU_ONLY = ("prepack", "channels_last")
+_CPU_ONLY = ("own_kernels", "prepack", "channels_last")
 
 _OPTIONS = {
     # Round to bfloat16 and float16 wherever eager does. Torch 2.11 may skip an explicit cast.

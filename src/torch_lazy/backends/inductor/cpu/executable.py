@@ -13,9 +13,10 @@ import torch
 
 from torch_lazy import native
 from torch_lazy._torch.inductor.runtime import DATA_POINTER_FUNCTION
-from torch_lazy.backends.inductor.cpu import externs, matmul
-from torch_lazy.backends.inductor.cpu.linking import load_library, take_apart
+from torch_lazy.backends.inductor.cpu import externs
+from torch_lazy.backends.inductor.cpu.linking import take_apart
 from torch_lazy.backends.inductor.cpu.steps import Steps
+from torch_lazy.backends.inductor.kernels import library, ops
 from torch_lazy.graph import Graph
 from torch_lazy.memory import allocator
 
@@ -45,7 +46,8 @@ class Built:
     guards: str
     donations: dict[int, int]
     """Those of the graph's that it takes."""
-    gemm_library: bytes | None
+    own_kernels: bytes | None
+    """Their library, if it calls any."""
     unapplied: dict[str, str]
     """The tuning patches that did not fit this torch, each with its error."""
 
@@ -55,10 +57,10 @@ def build_library(code: "Code", graph: Graph) -> Built:
 
     parts = take_apart(code.source, [*SUPPLIED, *code.constants], len(graph.symbols))
     bytecode = marshal.dumps(compile(parts.python, "<inductor>", "exec"))
-    library = None if parts.cpp is None else codegen.build_library(parts.cpp)
-    gemm = matmul.build_own_kernel() if matmul.has_large_ones(graph) else None
-    rest = code.constants, code.guards, dict(graph.donations), gemm, dict(tuning.unapplied)
-    return Built(bytecode, parts.steps, library, parts.kernels, *rest)
+    generated = None if parts.cpp is None else codegen.build_library(parts.cpp)
+    own = library.build() if any(x.op in (ops.GEMM, ops.ATTENTION) for x in graph.nodes) else None
+    rest = code.constants, code.guards, dict(graph.donations), own, dict(tuning.unapplied)
+    return Built(bytecode, parts.steps, generated, parts.kernels, *rest)
 
 
 class InductorExecutable:
@@ -66,8 +68,8 @@ class InductorExecutable:
         self.built = built
         self._runs = 0
         self._donations = sorted(built.donations.items())
-        if built.gemm_library is not None:
-            matmul.load_own_kernel(built.gemm_library)
+        if built.own_kernels is not None:
+            library.load(built.own_kernels)
         self._namespace: dict[str, Any] = {**SUPPLIED, **built.constants, **_kernels(built)}
         exec(marshal.loads(built.bytecode), self._namespace)
 
@@ -78,7 +80,7 @@ class InductorExecutable:
         if native.is_on and self.built.steps is not None:
             wrapper, integers, symbols = self._native
             table = integers(*inputs[len(inputs) - symbols :])
-            returned = native.library.run_wrapper(wrapper, inputs, table, matmul.routes())
+            returned = native.library.run_wrapper(wrapper, inputs, table)
         else:
             returned = self._namespace["call"](list(inputs))
         return with_donors(returned, inputs, self._donations)
@@ -92,7 +94,7 @@ class InductorExecutable:
         wrapper = native.library.new_wrapper({
             "steps": steps.steps, "registers": steps.registers, "outputs": steps.outputs,
             "kernels": {name: namespace[name].__self__ for name in self.built.kernels},
-            "lambdas": namespace["lambdas"], "choose": matmul.choose_and_run,
+            "lambdas": namespace["lambdas"], "address_of": library.address_of,
             "allocate": allocator.empty, "least_kept": allocator.MIN_BYTES,
         })  # fmt: skip
         return wrapper, namespace["integers"], namespace["integers"].__code__.co_argcount
@@ -119,6 +121,6 @@ def guards_hold(guards: str, sizes: Sequence[int]) -> bool:
 def _kernels(built: Built) -> dict[str, types.BuiltinFunctionType]:
     if built.library is None:
         return {}
-    look_up = load_library(built.library, ctypes.PyDLL).kernel_number
+    look_up = library.load_library(built.library, ctypes.PyDLL).kernel_number
     look_up.argtypes, look_up.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.py_object
     return {name: look_up(number, DATA_POINTER_FUNCTION) for name, number in built.kernels.items()}

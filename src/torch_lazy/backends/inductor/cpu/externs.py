@@ -1,16 +1,19 @@
-"""The library calls in Inductor's code: matmuls and convolutions."""
+"""The library calls in Inductor's code: matmuls, attention and convolutions."""
 
 from typing import Any
 
 import torch
 
-from torch_lazy.backends.inductor.cpu import matmul
+from torch_lazy.backends.inductor.kernels import ops
 
 
 class Kernels:
-    mm = staticmethod(matmul.mm)
+    gemm = staticmethod(ops.gemm)
+    attention = staticmethod(ops.attention)
+    panels_of = staticmethod(ops.panels_of)
+    mm = staticmethod(torch.mm)
     bmm = staticmethod(torch.bmm)
-    addmm = staticmethod(matmul.addmm)
+    addmm = staticmethod(torch.addmm)
     baddbmm = staticmethod(torch.baddbmm)
     convolution = staticmethod(torch.convolution)
 

@@ -4,15 +4,13 @@ Inductor would run the C++ compiler once for each kernel, and most of that time 
 """
 
 import ast
-import ctypes
 import re
-import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch_lazy.backends.inductor.cpu.memory_plan import plan_memory
 from torch_lazy.backends.inductor.cpu.steps import Steps, steps_of
+from torch_lazy.backends.inductor.kernels.library import source_of
 
 _BINDINGS = r"""
 #include <Python.h>
@@ -115,13 +113,6 @@ def _kinds(types: tuple[str, ...]) -> str:
     return "".join("p" if "*" in x else "i" if "int" in x else "f" for x in types)
 
 
-def load_library(library: bytes, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        file.write(library)
-        file.flush()
-        return kind(file.name)
-
-
 def _needed(statements: list[ast.stmt], supplied: set[str]) -> list[ast.stmt]:
     wanted, kept = {"call"}, []
     for statement in reversed(statements):
@@ -142,7 +133,7 @@ def _defined_by(statement: ast.stmt) -> set[str]:
 
 def _one_file(kernels: list[_Kernel]) -> str:
     includes = dict.fromkeys(x.strip() for _, code in kernels for x in _INCLUDE.findall(code))
-    functions = Path(__file__).with_name("vector_math.cpp").read_text()
+    functions = source_of("vector_math")
     parts, table = [*includes, functions, _FITS], []
     for number, (types, code) in enumerate(kernels):
         body = _INCLUDE.sub("", code).replace('extern "C"', "static")

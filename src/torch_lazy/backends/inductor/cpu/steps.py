@@ -16,8 +16,9 @@ import torch
 from torch_lazy._torch.dispatch import op_named, schema_of
 
 _EXTERNS = frozenset({"addmm", "baddbmm", "bmm", "convolution", "mm"})
+_PANELS_OF = ast.parse("extern_kernels.panels_of", mode="eval").body
 _NOWHERE = 0
-"""The register for a result that nothing reads."""
+"""The register for a result that nothing reads. Between statements it holds no tensor."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +142,12 @@ class _Translation:
                 return "check", self._operand(base), *self._geometry(shape, stride)
             case "assert_alignment", [base, ast.Constant(int(alignment)), *_]:
                 return "check alignment", self._operand(base), alignment
+            case "extern_kernels.gemm", [*factors, weight, is_transposed]:
+                packing = ast.Call(_PANELS_OF, [weight, is_transposed], [])
+                panels = weight if isinstance(weight, ast.Constant) else packing
+                return self._own_step("gemm", call, [*factors, panels], [])
+            case "extern_kernels.attention", [*tensors, scale, is_causal]:
+                return self._own_step("attention", call, tensors, [scale, is_causal])
         if (kinds := self._kinds.get(function)) and "f" not in kinds:
             pairs = zip(kinds, arguments, strict=True)
             words = [self._operand(x) if kind == "p" else ~self._integer(x) for kind, x in pairs]
@@ -148,6 +155,11 @@ class _Translation:
         with contextlib.suppress(_Unknown):
             return self._op_step(function, call)
         return None
+
+    def _own_step(self, name: str, call: ast.Call, tensors: Any, numbers: Any) -> tuple[Any, ...]:
+        given = call.keywords[0].value, *tensors
+        operands = [_NOWHERE if isinstance(x, ast.Constant) else self._operand(x) for x in given]
+        return "own", name, operands, [float(_literal(each)) for each in numbers]
 
     def _op_step(self, function: str, call: ast.Call) -> tuple[Any, ...]:
         given = {each.arg: each.value for each in call.keywords}
@@ -174,10 +186,8 @@ class _Translation:
                 constants[position] = _literal(value)
                 if "Tensor" in str(parameter.type) and constants[position] is not None:
                     raise _Unknown
-        is_plain = all(each == 1 for each in constants.values())
-        has_routes = function in ("extern_kernels.mm", "extern_kernels.addmm") and is_plain
         operands = [self._operand(each) for each in tensors.values()]
-        return "matmul" if has_routes else "op", name, constants, [*tensors], operands
+        return "op", name, constants, [*tensors], operands
 
     def _is_tensor(self, value: ast.expr) -> bool:
         text = ast.unparse(value)

@@ -1,7 +1,7 @@
 """Matmuls and convolutions that prepare their weight once, while it stays unchanged.
 
-Otherwise each run casts a weight for autocast, and lays a filter out twice: channels-last for
-Inductor, and then in blocks for oneDNN.
+Otherwise each run packs a weight for `gemm` or casts it for autocast, and lays a filter out twice:
+channels-last for Inductor, and then in blocks for oneDNN.
 """
 
 import math
@@ -11,12 +11,15 @@ import torch
 
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.inductor.runtime import has_onednn, onednn_convolution, onednn_filter
+from torch_lazy.backends.inductor.kernels.ops import GEMM
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.sizes import sizes_at
 from torch_lazy.memory import weight_cache
 
 MIN_ELEMENTS = 1 << 14
+FEW_ROWS = 4
+"""`gemm` packs nothing for this many."""
 
 _NARROW = (torch.bfloat16, torch.float16)
 _CHANNELS_LAST = torch.channels_last
@@ -91,9 +94,17 @@ def with_weights_prepared(graph: Graph) -> Graph:
     spoilt = {weights[x].source for x in others if x in weights}
     b = Builder.rewriting(graph)
     for node in graph.nodes:
+        if node.op is GEMM and _packs(node, weights, graph.symbols):
+            node = Node(GEMM, (*node.args[:3], *weights[node.args[1]]), {}, node.results)
         weight = users.get(node)
         b.keep(node if weight is None or weight.source in spoilt else _prepared(b, node, weight))
     return b.rewritten(graph)
+
+
+def _packs(node: Node, weights: dict[Value, _Weight], symbols: Any) -> bool:
+    left, right = (sizes_at(each.shape, symbols) for each in node.args[:2])
+    is_large = len(right) == 2 and left[0] > FEW_ROWS and math.prod(right) >= MIN_ELEMENTS
+    return is_large and node.args[1] in weights
 
 
 def _counts(node: Node, operand: Value, weight: _Weight) -> bool:

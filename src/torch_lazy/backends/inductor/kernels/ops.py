@@ -1,0 +1,63 @@
+"""Our kernels as ops. Generated code calls these functions with a result that it has planned."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_lazy.backends.inductor.kernels import library
+from torch_lazy.memory import weight_cache
+
+
+def gemm(a: Tensor, b: Tensor, bias: Any, weight: Any, is_transposed: bool, *, out: Tensor) -> None:
+    """If `weight` is given, it is the input of which `b` is all, or the transpose."""
+    panels = None if weight is None else panels_of(weight, is_transposed)
+    library.run("gemm", (), out, a, b, bias, panels)
+
+
+def panels_of(weight: Tensor, is_transposed: bool) -> Tensor | None:
+    """A right factor as `gemm` would pack it, if that can be kept for later runs."""
+    pack = functools.partial(library.packed, weight, is_transposed)
+    return weight_cache.packed(weight, ("panels", is_transposed), pack)
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, *numbers: float, out: Tensor
+) -> None:
+    library.run("attention", numbers, out, query, key, value, mask)
+
+
+def _product_like(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-1]))
+
+
+def _attended_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    """Each query's heads lie side by side, as the next layer wants them."""
+    batch, heads, length, _ = query.shape  # type: ignore[assignment]
+    return query.new_empty((batch, length, heads, value.shape[-1])).transpose(1, 2)
+
+
+_library = torch.library.Library("torch_lazy", "FRAGMENT")
+
+
+def _define(kernel: Callable[..., None], parameters: str, like: Callable[..., Tensor]) -> Any:
+    def allocating(*args: Any) -> Tensor:
+        kernel(*args, out=(out := like(*args)))
+        return out
+
+    name = _library.define(f"{kernel.__name__}({parameters}) -> Tensor")
+    _library.impl(name, allocating, "CPU")
+    torch.library.register_fake(f"torch_lazy::{name}", like, lib=_library)
+    return getattr(torch.ops.torch_lazy, name).default
+
+
+GEMM = _define(
+    gemm, "Tensor a, Tensor b, Tensor? bias, Tensor? weight, bool is_transposed", _product_like
+)
+ATTENTION = _define(
+    attention,
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, bool is_causal",
+    _attended_like,
+)
