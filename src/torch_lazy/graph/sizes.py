@@ -87,6 +87,8 @@ class Size:
 
     def _divided(self, dividend: Any, divisor: Any) -> tuple[Any, Any]:
         quotient, remainder = self._long_division(dividend, divisor)
+        if remainder < 0:  # As for the offset of a last element.
+            quotient, remainder = quotient - 1, remainder + divisor
         if not 0 <= remainder < divisor:
             raise NotPolynomial(f"({dividend}) // ({divisor}) is not a polynomial")
         return quotient, remainder
@@ -157,6 +159,14 @@ def common_divisor(a: Any, b: Any) -> Any:
     terms = (*_terms_of(a), *_terms_of(b))
     shared = functools.reduce(operator.and_, (collections.Counter(each) for each, _ in terms))
     return size._made_of([(tuple(shared.elements()), math.gcd(*(c for _, c in terms)))])
+
+
+def divides(divisor: Any, dividend: Any) -> bool:
+    """Whether it does so for all values of the symbols."""
+    size = divisor if isinstance(divisor, Size) else dividend
+    if not isinstance(size, Size):
+        return bool(dividend % divisor == 0)
+    return bool(size._long_division(dividend, divisor)[1] == 0)
 
 
 def map_sizes(function: Callable[[Size], Any], tree: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Our matmul and attention, at the edges of their blocks and in compiled graphs."""
+"""Our matmul, attention and convolution, at the edges of their blocks and in compiled graphs."""
 
 import math
 import random
@@ -104,6 +104,34 @@ def test_attention_passes_special_values_on_as_eager_does(queries, special, plac
     operands = [ramp(1, 2, n, 8) for n in (queries, 40, 40)] + [ramp(1, 2, queries, 40)]
     operands[place][0, 0, -1, 3] = special
     assert_same(ops.ATTENTION(*operands, 0.5, False), attend(*operands, scale=0.5))
+
+
+def test_a_convolution_is_exact_at_every_edge_of_its_patches(rng):
+    for _ in range(25):
+        channels, outputs = rng.choices((16, 48, 64, 144, 272), k=2)
+        sides, padding = rng.choices((3, 4, 7, 10), k=2), rng.choices((0, 1, 2), k=2)
+        x = in_any_layout(rng, rng.choice((1, 2, 5)), channels, *sides)
+        weight = in_any_layout(rng, outputs, channels, 3, 3)
+        bias = rng.choice([None, in_any_layout(rng, 1, outputs)[0]])
+        wanted = F.conv2d(x, weight, bias, padding=padding)
+        assert torch.equal(ops.WINOGRAD(x, weight, bias, *padding), wanted)
+
+
+def test_a_compiled_convolution_keeps_infinities_and_takes_any_size(capfd, monkeypatch):
+    use("inductor")
+    monkeypatch.setattr(torch_lazy.config, "print_passes", True)
+
+    def program(device):
+        weight, results = ramp(32, 32, 3, 3).div(32).to(device), []
+        for side in (20, 21, 23, 26, 5):
+            x = ramp(2, 32, side, side)
+            x[0, 0, 2, 2] = math.inf if side == 26 else 0
+            results.append(F.conv2d(x.to(device).relu(), weight, padding=1).mul(2).cpu())
+        return results
+
+    assert_matches_eager(program)
+    assert "torch_lazy.winograd" in capfd.readouterr().err.rpartition("# After")[2]
+    assert count("BackendCompile") == 3
 
 
 attend = F.scaled_dot_product_attention

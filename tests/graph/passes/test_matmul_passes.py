@@ -20,6 +20,8 @@ def matmuls():
     """Runs graphs through the passes. Call it for the last one's matmuls: rows, inner, columns."""
 
     class Rewriting(CheckingBackend):
+        accepts_sizes = True
+
         def compile(self, graph):
             graph = narrowing.with_matmuls_narrowed(graph)
             return super().compile(sums.with_summed_matmuls_joined(graph))
@@ -33,10 +35,10 @@ def matmuls():
     ]
 
 
-def encode(device, is_causal=False):
-    x, weight = ramp(2, 6, 8).to(device), ramp(8, 8).to(device) / 4
-    q, k, v = (F.linear(x, weight + i).view(2, 6, 2, 4).transpose(1, 2) for i in (0, 0.1, 0.2))
-    mask = None if is_causal else ramp(2, 1, 6, 6).to(device)
+def encode(device, is_causal=False, length=6):
+    x, weight = ramp(2, length, 8).to(device), ramp(8, 8).to(device) / 4
+    q, k, v = (F.linear(x, weight + i).view(2, -1, 2, 4).transpose(1, 2) for i in (0, 0.1, 0.2))
+    mask = None if is_causal else ramp(2, 1, length, length).to(device)
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
     x = F.layer_norm(x + F.linear(mixed.transpose(1, 2).flatten(2), weight, weight[0]), [8])
     return F.linear(F.gelu(x) * x.square().mean(-1, keepdim=True), weight)
@@ -45,6 +47,13 @@ def encode(device, is_causal=False):
 def test_only_the_token_that_is_read_goes_through_the_last_layer(matmuls):
     assert_matches_eager(lambda device: encode(device)[:, -1] + 1)
     assert sorted(rows for rows, *_ in matmuls()) == [2, 2, 2, 12, 12]
+
+
+@pytest.mark.parametrize("token", [0, -1])
+def test_so_it_does_with_symbolic_lengths(matmuls, token):
+    for length in (5, 7, 11, 2, 13):
+        assert_matches_eager(lambda device, n=length: encode(device, length=n)[:, token] + 1)
+    assert sorted(str(rows) for rows, *_ in matmuls()) == ["2", "2", "2", "2*s0", "2*s0"]
 
 
 def test_causal_attention_keeps_all_its_queries(matmuls):
@@ -91,10 +100,10 @@ def test_a_slice_of_a_random_chain_is_eagers(matmuls):
     assert narrowed >= 10  # Most chains mix the sliced dimension somewhere.
 
 
-def recurrent_gradient(device, length):
+def recurrent_gradient(device, length, batch=2):
     weight = (ramp(12, 24) / 8).to(device).requires_grad_()
-    hidden = ramp(2, 12).to(device)
-    for x in ramp(length, 2, 12).to(device):
+    hidden = ramp(batch, 12).to(device)
+    for x in ramp(length, batch, 12).to(device):
         hidden = F.linear(torch.cat([x, hidden], 1), weight).tanh()
     return torch.autograd.grad(hidden.sum(), weight)
 
@@ -103,6 +112,12 @@ def test_a_recurrent_weights_gradient_is_one_matmul_and_the_inputs_is_none(matmu
     assert_matches_eager(lambda device: recurrent_gradient(device, 5))
     backward = sorted(matmuls()[5:])
     assert backward[:4] == [(2, 12, 12)] * 4 and [inner for _, inner, _ in backward[4:]] == [10]
+
+
+def test_so_it_is_with_a_symbolic_batch(matmuls):
+    for batch in (2, 3, 5, 7):
+        assert_matches_eager(functools.partial(recurrent_gradient, length=5, batch=batch))
+    assert [str(inner) for rows, inner, _ in matmuls() if isinstance(rows, int)] == ["5*s0"]
 
 
 @pytest.mark.parametrize("limit", [("MAX_TERMS", 4), ("MAX_ELEMENTS", 1)])

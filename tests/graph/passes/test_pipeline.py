@@ -23,9 +23,9 @@ def inductors_passes_without_its_compiler(fresh_device):
 
 
 def rows_multiplied():
-    x, weight = ramp(8, 4), ramp(4, 4)
+    x, weight = ramp(8, 4).double(), ramp(4, 4).double()
     assert_same((x.to(LAZY) @ weight.to(LAZY))[:2] + 1, (x @ weight)[:2] + 1)
-    (matmul,) = (x for x in CheckingBackend.graphs[-1].nodes if x.op.name().endswith("mm"))
+    (matmul,) = (x for x in CheckingBackend.graphs[-1].nodes if x.op is torch.ops.aten.mm.default)
     return matmul.results.shape[0]
 
 

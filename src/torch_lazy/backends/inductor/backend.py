@@ -123,7 +123,7 @@ def _rewritten(graph: Graph) -> Graph:
     return run_passes(graph, {**OPTIMISATIONS, "workarounds": reworded}, skipped)
 
 
-def _generate(graph: Graph) -> "Code":
+def _prepared(graph: Graph) -> Graph:
     # This takes seconds, which a program that compiles nothing should not pay.
     from torch_lazy._torch.inductor import codegen
 
@@ -131,6 +131,12 @@ def _generate(graph: Graph) -> "Code":
         raise BackendUnavailable(
             "Inductor needs a C++ compiler and found none; install g++ or name one in CXX"
         )
+    return _rewritten(graph)
+
+
+def _generate(graph: Graph) -> "Code":
+    from torch_lazy._torch.inductor import codegen
+
     gpu = torch.device(*graph.device) if graph.device.type == "cuda" else None
     if gpu and importlib.util.find_spec("triton") is None:
         raise BackendUnavailable("Inductor needs Triton for a GPU; pip install triton")
@@ -151,13 +157,13 @@ def _generate(graph: Graph) -> "Code":
 
 
 def _build(graph: Graph) -> Built | Module:
-    graph = _rewritten(graph)
+    graph = _prepared(graph)
     return (build_module if graph.device.type == "cuda" else build_library)(_generate(graph), graph)
 
 
 def _source(graph: Graph) -> str:
     with no_user_modes():
-        return _generate(_rewritten(graph)).source
+        return _generate(_prepared(graph)).source
 
 
 def _in_a_safe_place(work: Callable[[Graph], Any], graph: Graph) -> Any:

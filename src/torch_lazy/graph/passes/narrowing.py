@@ -15,6 +15,7 @@ from torch_lazy._torch.dispatch import Op, aten, schema_of
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.node import values_in
+from torch_lazy.graph.sizes import divides, sizes_at
 
 MAX_SHARE = 0.5
 """A larger part is not worth the risk of a copy."""
@@ -38,13 +39,11 @@ _Needs = dict[str, _Part]
 
 
 def with_matmuls_narrowed(graph: Graph) -> Graph:
-    if graph.symbols:
-        return graph
     narrowed = _find_parts(graph)
     b = Builder.rewriting(graph)
     parts: dict[tuple[Value, _Part], Value] = {}
     for node in graph.nodes:
-        if node.op is aten.slice.Tensor and (key := (node.args[0], _sliced(node))) in parts:
+        if node.op is aten.slice.Tensor and (key := (node.args[0], _sliced(node, graph))) in parts:
             b.define(node.results, parts[key])
             continue
         b.keep(node)  # It is dropped at the end if only its part is read.
@@ -70,7 +69,7 @@ def _find_parts(graph: Graph) -> dict[Node, tuple[_Part, _Needs]]:
             needs = _needs(node, part, result)
         if part is not None and needs:
             narrowed[node] = part, needs
-        elif node.op is aten.slice.Tensor and (part := _sliced(node)):
+        elif node.op is aten.slice.Tensor and (part := _sliced(node, graph)):
             needs = {"self": part}
         for name, argument in _arguments(node).items():
             need = needs.get(name) if needs else None
@@ -84,12 +83,13 @@ def _arguments(node: Node) -> dict[str, Any]:
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
-def _sliced(node: Any) -> _Part | None:
+def _sliced(node: Any, graph: Graph) -> _Part | None:
     if len(node.args) != 5:
         return None
     value, dim, start, _, step = node.args
     size, count = value.shape[dim], node.results.shape[dim]
-    is_small = step == 1 and 0 < count <= MAX_SHARE * size and 0 not in value.shape
+    taken, whole = sizes_at((count, size), graph.symbols)
+    is_small = step == 1 and 0 < taken <= MAX_SHARE * whole and 0 not in value.shape
     return _Part(dim, size, 1, start, count) if is_small else None
 
 
@@ -139,7 +139,7 @@ def _reshape(arguments: dict[str, Any], part: _Part, result: Value) -> _Needs | 
     run = part.run * math.prod(result.shape[part.dim + 1 :])
     shape, stride = arguments["self"].shape, 1
     for dim in reversed(range(len(shape))):
-        if run % stride == 0 and shape[dim] * stride % (part.size * run) == 0:
+        if divides(stride, run) and divides(part.size * run, shape[dim] * stride):
             return {"self": part._replace(dim=dim, run=run // stride)}
         stride *= shape[dim]
     return None

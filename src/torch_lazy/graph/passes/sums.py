@@ -13,6 +13,7 @@ import torch
 from torch_lazy._torch.dispatch import aten
 from torch_lazy.graph import Graph, Value
 from torch_lazy.graph.builder import Builder
+from torch_lazy.graph.sizes import sizes_at
 
 MIN_TERMS = 4
 MAX_TERMS = 64
@@ -24,15 +25,13 @@ _Factors = tuple[Value, Value]
 
 
 def with_summed_matmuls_joined(graph: Graph) -> Graph:
-    if graph.symbols:
-        return graph
     uses = collections.Counter([*graph.outputs, *(x for n in graph.nodes for x in n.operands)])
     sums: dict[Any, tuple[Value | None, list[_Factors]]] = {}
     """The values that are thin matmuls, added to one other value or to none."""
     b = Builder.rewriting(graph)
     for node in graph.nodes:
         result: Any = node.results
-        if node.op is aten.mm.default and _is_thin(*node.args):
+        if node.op is aten.mm.default and _is_thin(node.args[0], node.args[1], graph):
             sums[result] = None, [(node.args[0], node.args[1])]
         elif node.op is aten.permute.default and node.args[0] in sums and uses[node.args[0]] == 1:
             rest, terms = sums[node.args[0]]
@@ -42,7 +41,7 @@ def with_summed_matmuls_joined(graph: Graph) -> Graph:
             (first, earlier), (second, later) = (
                 sums[x] if x in sums and uses[x] == 1 else (x, []) for x in node.args
             )
-            if not _fit_together(earlier + later, result):
+            if not _fit_together(earlier + later, result, graph):
                 first, earlier = node.args[0], []
             if not (first and second) and (terms := earlier + later):
                 sums[result] = first or second, terms
@@ -54,16 +53,17 @@ def with_summed_matmuls_joined(graph: Graph) -> Graph:
     return b.rewritten(graph)
 
 
-def _is_thin(a: Value, b: Value) -> bool:
+def _is_thin(a: Value, b: Value, graph: Graph) -> bool:
     """Whether its factors take less room than its result. 16-bit terms are each rounded."""
-    (rows, inner), columns = a.shape, b.shape[1]
+    rows, inner, columns = sizes_at((*a.shape, b.shape[1]), graph.symbols)
     is_wide = a.dtype in (torch.float32, torch.float64)
     return is_wide and 0 < inner * (rows + columns) <= rows * columns
 
 
-def _fit_together(terms: list[_Factors], result: Value) -> bool:
-    elements = sum(math.prod(factor.shape) for term in terms for factor in term)
-    return len(terms) <= MAX_TERMS and elements <= max(MAX_ELEMENTS, math.prod(result.shape))
+def _fit_together(terms: list[_Factors], result: Value, graph: Graph) -> bool:
+    factors = sum(math.prod(factor.shape) for term in terms for factor in term)
+    elements, own = sizes_at((factors, math.prod(result.shape)), graph.symbols)
+    return len(terms) <= MAX_TERMS and bool(elements <= max(MAX_ELEMENTS, own))
 
 
 def _are_alike(*values: Any) -> bool:

@@ -58,7 +58,7 @@ def build_library(code: "Code", graph: Graph) -> Built:
     parts = take_apart(code.source, [*SUPPLIED, *code.constants], len(graph.symbols))
     bytecode = marshal.dumps(compile(parts.python, "<inductor>", "exec"))
     generated = None if parts.cpp is None else codegen.build_library(parts.cpp)
-    own = library.build() if any(x.op in (ops.GEMM, ops.ATTENTION) for x in graph.nodes) else None
+    own = library.build() if any(x.op in ops.ALL for x in graph.nodes) else None
     rest = code.constants, code.guards, dict(graph.donations), own, dict(tuning.unapplied)
     return Built(bytecode, parts.steps, generated, parts.kernels, *rest)
 

@@ -10,6 +10,7 @@ from torch_lazy.backends.inductor.kernels import ops
 class Kernels:
     gemm = staticmethod(ops.gemm)
     attention = staticmethod(ops.attention)
+    winograd = staticmethod(ops.winograd)
     panels_of = staticmethod(ops.panels_of)
     mm = staticmethod(torch.mm)
     bmm = staticmethod(torch.bmm)

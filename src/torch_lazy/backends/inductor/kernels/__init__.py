@@ -1,1 +1,1 @@
-"""Our own C++ kernels for the CPU: float32 matmuls, attention, and functions on vectors."""
+"""Our own C++ for the CPU: float32 matmuls, attention, convolutions and functions on vectors."""

@@ -18,8 +18,9 @@ from torch_lazy.memory import allocator
 MAX_THREADS_ON_INTEL = 4
 """There MKL is as fast on two cores, and is tuned for many."""
 OPERANDS, RANK = 5, 4
+WINOGRAD_PLACES = 16
 
-_FILES = "operands", "vector_math", "tiles", "gemm", "attention"
+_FILES = "operands", "vector_math", "tiles", "gemm", "attention", "winograd"
 _OPERAND = struct.Struct(f"P{2 * RANK}q")
 _ABSENT = bytes(_OPERAND.size)
 
@@ -92,3 +93,10 @@ def packed(weight: torch.Tensor, is_transposed: bool) -> torch.Tensor:
     panels = allocator.with_huge_pages(weight.new_empty(_loaded.packed_size(*b.shape)))
     run("pack", (), panels, b)
     return panels
+
+
+def winograd_filter(weight: torch.Tensor) -> torch.Tensor:
+    size = WINOGRAD_PLACES * _loaded.packed_size(weight.shape[1], weight.shape[0])
+    transformed = allocator.with_huge_pages(weight.new_empty(size))
+    run("winograd_filter", (), transformed, weight)
+    return transformed

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch_lazy.backends.inductor.kernels import library
 from torch_lazy.memory import weight_cache
 
+_CHANNELS_LAST = torch.channels_last
+
 
 def gemm(a: Tensor, b: Tensor, bias: Any, weight: Any, is_transposed: bool, *, out: Tensor) -> None:
     """If `weight` is given, it is the input of which `b` is all, or the transpose."""
@@ -27,6 +29,22 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, *numbers: float, out: Tensor
 ) -> None:
     library.run("attention", numbers, out, query, key, value, mask)
+
+
+def winograd(x: Tensor, weight: Tensor, bias: Any, *padding: int, out: Tensor) -> None:
+    """The transforms make NaNs of infinities, so PyTorch redoes a result that is not finite."""
+    transform = functools.partial(library.winograd_filter, weight)
+    if (transformed := weight_cache.packed(weight, "winograd", transform)) is None:
+        transformed = transform()
+    x, has_failed = x.contiguous(memory_format=_CHANNELS_LAST), x.new_zeros((), dtype=torch.int32)
+    library.run("winograd", padding, out, x, transformed, bias, has_failed)
+    if has_failed:
+        out.copy_(torch.conv2d(x, weight, bias, padding=padding))
+
+
+def _convolved_like(x: Tensor, weight: Tensor, bias: Any, *padding: int) -> Tensor:
+    sides = (side + 2 * each - 2 for side, each in zip(x.shape[2:], padding, strict=True))
+    return x.new_empty((x.shape[0], *sides, weight.shape[0])).permute(0, 3, 1, 2)
 
 
 def _product_like(a: Tensor, b: Tensor, *_: Any) -> Tensor:
@@ -61,3 +79,7 @@ ATTENTION = _define(
     "Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, bool is_causal",
     _attended_like,
 )
+WINOGRAD = _define(
+    winograd, "Tensor x, Tensor weight, Tensor? bias, int top, int left", _convolved_like
+)
+ALL = GEMM, ATTENTION, WINOGRAD

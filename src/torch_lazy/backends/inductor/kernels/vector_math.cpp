@@ -5,13 +5,18 @@
 
 namespace quick {
 
-#define AS_PYTORCH(name) template <class T> inline T name(T x) { return x.name(); }
-AS_PYTORCH(erf) AS_PYTORCH(exp) AS_PYTORCH(log) AS_PYTORCH(tanh)
+#define AS_PYTORCH(name) \
+  template <class T>     \
+  inline T name(T x) {   \
+    return x.name();     \
+  }
+AS_PYTORCH(erf)
+AS_PYTORCH(exp) AS_PYTORCH(log) AS_PYTORCH(tanh)
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #define INLINE inline __attribute__((always_inline))
 
-using Floats = at::vec::Vectorized<float>;
+    using Floats = at::vec::Vectorized<float>;
 using Ints = at::vec::Vectorized<int32_t>;
 using Pair = at::vec::VectorizedN<float, 2>;
 
@@ -34,7 +39,10 @@ INLINE Floats polynomial(Floats x, float first, Rest... rest) {
 }
 
 // e^x = 2^n * (1 + excess)
-struct Power { Ints integer_n; Floats n, excess; };
+struct Power {
+  Ints integer_n;
+  Floats n, excess;
+};
 
 INLINE Power power(Floats x) {
   Floats rounded = fmadd(x, Floats(M_LOG2E), Floats(ROUNDER)), n = rounded - Floats(ROUNDER);
@@ -100,7 +108,9 @@ INLINE Floats erf(Floats x) {
   Floats size = clamp_max(x.abs(), Floats(15 * ERF.SPACING));
   Floats rounded = fmadd(size, Floats(1 / ERF.SPACING), Floats(ROUNDER));
   Floats offset = fmadd(rounded - Floats(ROUNDER), Floats(-ERF.SPACING), size);
-  auto term = [&](int k) { return _mm512_permutexvar_ps(bits(rounded), Floats::loadu(ERF.terms[k])); };
+  auto term = [&](int k) {
+    return _mm512_permutexvar_ps(bits(rounded), Floats::loadu(ERF.terms[k]));
+  };
   Floats sum = term(ERF.DEGREE);
 #pragma GCC unroll 8
   for (int k = ERF.DEGREE - 1; k >= 0; k--) sum = fmadd(sum, offset, Floats(term(k)));
@@ -137,14 +147,16 @@ INLINE Floats erf(Floats x) {
                            0.022762872f, -0.0018430512f);
   // Not by adding and subtracting ROUNDER, which -funsafe-math-optimizations would cancel.
   Floats n = tail.round(), r = tail - n, rounded = n + Floats(ROUNDER);
-  Floats rest = polynomial(r, 1.f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269406f);
+  Floats rest =
+      polynomial(r, 1.f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269406f);
   Floats far = Floats(1.f) - from_bits(bits(rest) + (bits(rounded) << Ints(MANTISSA_BITS)));
   return with_sign_of(x, Floats::blendv(fmadd(slope, size, size), far, size > Floats(0.875f)));
 }
 
 #endif
 
-#define ON_PAIRS(name) INLINE Pair name(Pair x) { return Pair(name(x[0]), name(x[1])); }
+#define ON_PAIRS(name) \
+  INLINE Pair name(Pair x) { return Pair(name(x[0]), name(x[1])); }
 ON_PAIRS(erf) ON_PAIRS(exp) ON_PAIRS(log) ON_PAIRS(tanh)
 #endif
 

@@ -9,10 +9,11 @@ import dataclasses
 import torch
 
 from torch_lazy._torch.dispatch import aten
+from torch_lazy.backends.inductor.kernels.ops import WINOGRAD
 from torch_lazy.graph import Graph, Value
 from torch_lazy.graph.builder import Builder
 
-_IMAGES = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
+_IMAGES = {aten.convolution.default: 2, aten.convolution_backward.default: 3, WINOGRAD: 1}
 """How many of each op's first arguments are images or filters."""
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -1,4 +1,4 @@
-"""Float32 matmuls and attention by our own kernels, where they suit the processor."""
+"""Float32 matmuls, attention and 3x3 convolutions by our own kernels."""
 
 import math
 from typing import Any
@@ -11,7 +11,11 @@ from torch_lazy.backends import settings
 from torch_lazy.backends.inductor.kernels import library, ops
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.builder import Builder
-from torch_lazy.graph.sizes import Size
+from torch_lazy.graph.sizes import Size, sizes_at
+
+MIN_CHANNELS, MIN_PIXELS = 32, 384
+"""With fewer, Winograd's transforms or the larger filter would cost what it saves."""
+CHANNELS_UNIT = 16
 
 _MATMULS = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default
 
@@ -30,6 +34,8 @@ def with_own_kernels(graph: Graph) -> Graph:
             node = Node(ops.GEMM, (left, right, bias, None, False), {}, node.results)
         elif is_plain and node.op is CPU_FLASH_ATTENTION:
             node = _attention(node, read) or node
+        elif is_plain and node.op is aten.convolution.default and _suits_winograd(node, graph):
+            node = Node(ops.WINOGRAD, (*node.args[:3], *node.args[4]), {}, node.results)
         b.keep(node)
     return b.rewritten(graph)
 
@@ -46,3 +52,14 @@ def _attention(node: Any, read: set[Value]) -> Node | None:
         return None
     mask = node.kwargs.get("attn_mask")
     return Node(ops.ATTENTION, (query, key, value, mask, scale, is_causal), {}, result)
+
+
+def _suits_winograd(node: Any, graph: Graph) -> bool:
+    _, weight, _, stride, padding, dilation, is_transposed, _, groups = node.args
+    if weight.shape[2:] != (3, 3) or is_transposed or {*stride, *dilation, groups} != {1}:
+        return False
+    if len(padding) != 2 or Size in map(type, (*padding, *weight.shape)):
+        return False
+    batch, _, *sides = sizes_at(node.results.shape, graph.symbols)
+    is_wide = all(x >= MIN_CHANNELS and x % CHANNELS_UNIT == 0 for x in weight.shape[:2])
+    return is_wide and min(sides) >= 4 and batch * math.prod(sides) >= MIN_PIXELS
