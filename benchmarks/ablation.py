@@ -22,11 +22,11 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import sympy
 import torch
-from catalogue import WORKLOADS
+from catalogue import MEMORY_ONLY, WORKLOADS
 from optimisations import CODEGEN, COMPILING, RECORDING, RUNNING, SWITCHES
 from speed_worker import Memory
 from systems import ours
-from workloads import MEMORY_ONLY, llama
+from workloads import llama
 
 import torch_lazy
 from torch_lazy.backends.inductor import backend

@@ -1,7 +1,8 @@
 """All workloads by name, and the groups in which they are reported."""
 
-from pretrained import PRETRAINED, QUICK_PRETRAINED
-from workloads import ELEMENTWISE, MEMORY_ONLY, SMALL_NETWORKS
+from pretrained import CHECKPOINTED, PRETRAINED, QUICK_PRETRAINED
+from workloads import ELEMENTWISE, SMALL_NETWORKS, TOWERS
 
 GROUPS = {"pretrained": PRETRAINED, "small": SMALL_NETWORKS, "elementwise": ELEMENTWISE}
+MEMORY_ONLY = TOWERS | CHECKPOINTED
 WORKLOADS = PRETRAINED | SMALL_NETWORKS | ELEMENTWISE | MEMORY_ONLY | QUICK_PRETRAINED

@@ -120,6 +120,11 @@ def minilm(scale):
     return Workload(model, lambda: padded_tokens(generator, scaled(4, scale), 32), autocast=True)
 
 
+def checkpointed(workload):
+    workload.model.model.activation_checkpointing_enable()
+    return workload
+
+
 PRETRAINED = {
     "gpt2": functools.partial(language_model, "openai-community/gpt2", 128),
     "bert_base": bert_base,
@@ -129,6 +134,10 @@ PRETRAINED = {
     "vit_base": functools.partial(image_classifier, "google/vit-base-patch16-224", 1),
     "resnet18": functools.partial(image_classifier, "microsoft/resnet-18", 8),
     "e5_small": e5_small,
+}
+CHECKPOINTED = {
+    "gpt2_checkpointed": lambda scale: checkpointed(PRETRAINED["gpt2"](scale)),
+    "bert_checkpointed": lambda scale: checkpointed(bert_base(scale)),
 }
 QUICK_PRETRAINED = {
     "distilgpt2": functools.partial(language_model, "distilbert/distilgpt2", 64),

@@ -19,11 +19,10 @@ from pathlib import Path
 import speed_chart
 import speed_report
 import torch
-from catalogue import GROUPS, WORKLOADS
+from catalogue import GROUPS, MEMORY_ONLY, WORKLOADS
 from pretrained import PRETRAINED
 from systems import SYSTEMS, applies
 from turns import Worker
-from workloads import MEMORY_ONLY
 
 DEFAULT_SYSTEMS = ["eager:tuned", "compile", "compile:tuned", "torch_lazy"]
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}

@@ -4,9 +4,8 @@ import itertools
 import statistics
 from collections.abc import Iterable
 
-from catalogue import GROUPS
+from catalogue import GROUPS, MEMORY_ONLY
 from turns import spread
-from workloads import MEMORY_ONLY
 
 BEST = "the best of PyTorch's"
 """In each row, whichever of eager and `torch.compile` is fastest, with any settings."""

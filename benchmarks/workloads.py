@@ -291,4 +291,4 @@ def tower(scale, checkpointed=False):
 
 SMALL_NETWORKS = {each.__name__: each for each in (mlp, lstm, llama, resnet, bert, branching)}
 ELEMENTWISE = {each.__name__: each for each in (stencil, pricing)}
-MEMORY_ONLY = {"tower": tower, "tower_checkpointed": functools.partial(tower, checkpointed=True)}
+TOWERS = {"tower": tower, "tower_checkpointed": functools.partial(tower, checkpointed=True)}

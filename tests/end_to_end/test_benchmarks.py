@@ -16,9 +16,9 @@ import speed_chart  # noqa: E402
 import speed_report  # noqa: E402
 from systems import System  # noqa: E402
 from turns import Worker  # noqa: E402
-from workloads import ELEMENTWISE, MEMORY_ONLY, SMALL_NETWORKS  # noqa: E402
+from workloads import ELEMENTWISE, SMALL_NETWORKS, TOWERS  # noqa: E402
 
-WORKLOADS = SMALL_NETWORKS | ELEMENTWISE | MEMORY_ONLY
+WORKLOADS = SMALL_NETWORKS | ELEMENTWISE | TOWERS
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
