@@ -6,11 +6,12 @@ DEVICE_TYPE ?= cpu
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 SWEEP := PYTHONPATH=tests/support $(BIN)/python tests/sweeps
+FORMATTED_CPP := $(wildcard src/torch_lazy/native/*.h src/torch_lazy/native/*.cpp src/torch_lazy/backends/inductor/kernels/*.cpp)
 
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
 .PHONY: demo test pytest lint conformance sweep sweep-edges sweep-samples sweep-programs sweep-alarms \
-	bench test-slow test-sanitized test-distributed test-install test-simulated-gpu clean
+	sweep-models bench test-slow test-sanitized test-distributed test-install test-simulated-gpu clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -37,7 +38,7 @@ test-sanitized: .venv/has-dev
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror src/torch_lazy/native/*.h src/torch_lazy/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED_CPP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -62,6 +63,10 @@ sweep-programs: .venv/has-dev
 
 sweep-alarms: .venv/has-dev
 	$(SWEEP)/sweep_alarms.py --backend $(COMPILER) $(ARGS)
+
+# Each architecture of transformers and diffusers. As in: make sweep-models ARGS="--backend inductor mixtral"
+sweep-models: .venv/has-dev
+	$(SWEEP)/sweep_models.py $(ARGS)
 
 # To compare with PyTorch/XLA, name its environment: make bench ARGS="--torch-xla ENV/bin/python"
 bench: .venv/has-dev

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
 
-from torch_lazy import config
+from torch_lazy import config, system
 from torch_lazy._torch.inductor import tuning
 from torch_lazy._torch.inductor.fixes import rewrites, writes
 from torch_lazy.backends.inductor import backend
@@ -68,7 +68,7 @@ SWITCHES = {
     "in_place_slices": replacing(CODEGEN, writes, LARGE_TENSOR=math.inf),
     "vector_math": replacing(LINKING, linking, _FUNCTION_CALL=re.compile("(?!)()()")),
     "arena": replacing(LINKING, linking, plan_memory=nothing),
-    "huge_pages": replacing(RUNNING, allocator, HUGE_PAGE_BYTES=1 << 62),
+    "huge_pages": replacing(RUNNING, system, HUGE_PAGE_BYTES=1 << 62),
     "allocator": replacing(RUNNING, allocator, MIN_BYTES=1 << 62),
     "native": Switch(RECORDING, in_python),
     "shell_pool": replacing(RECORDING, pool, in_use=list),

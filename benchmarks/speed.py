@@ -139,7 +139,7 @@ def difference(worker: Worker, eager: Worker) -> float:
         torch.tensor([step for turn in each.figures[1:] for step in turn["results"]])
         for each in (worker, eager)
     )
-    shares = (got - wanted).abs().amax(1) / wanted.abs().amax(1)
+    shares = (got - wanted).abs().amax(1) / wanted.abs().amax(1).clamp_min(1e-30)
     return shares.nan_to_num(nan=1.0, posinf=1.0).max().item()
 
 

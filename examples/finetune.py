@@ -2,15 +2,11 @@
 
 import argparse
 import copy
-import os
 import statistics
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
-
-# With the `kernels` package installed, transformers rejects devices that it does not know.
-os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import torch
 import transformers

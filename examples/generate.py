@@ -1,10 +1,6 @@
 """Continue a prompt with transformers' `generate` on the lazy device."""
 
 import argparse
-import os
-
-# With the `kernels` package installed, transformers rejects devices that it does not know.
-os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import torch
 import transformers

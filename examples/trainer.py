@@ -1,11 +1,7 @@
 """Fine-tune a causal language model with transformers' `Trainer` on the lazy device."""
 
 import argparse
-import os
 from pathlib import Path
-
-# With the `kernels` package installed, transformers rejects devices that it does not know.
-os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import torch
 import transformers
@@ -20,20 +16,18 @@ def main(arguments: list[str] | None = None) -> transformers.Trainer:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--device", default="lazy")
     args = parser.parse_args(arguments)
-    os.environ["ACCELERATE_TORCH_DEVICE"] = args.device
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     text = Path(__file__).with_name("lighthouse.txt").read_text(encoding="utf-8")
     windows = torch.tensor(tokenizer(text)["input_ids"]).unfold(0, 32, 8)
     trainer = transformers.Trainer(
-        transformers.AutoModelForCausalLM.from_pretrained(args.model),
+        transformers.AutoModelForCausalLM.from_pretrained(args.model).to(args.device),
         transformers.TrainingArguments(
             args.output,
             max_steps=args.steps,
             per_device_train_batch_size=2,
             dataloader_drop_last=True,  # A smaller last batch would be another graph.
             dataloader_pin_memory=False,
-            logging_nan_inf_filter=False,  # It reads the loss, which would cut each step in two.
             logging_steps=5,
         ),
         train_dataset=[{"input_ids": each, "labels": each} for each in windows],

@@ -1,6 +1,6 @@
 import os
 
-# With the `kernels` package installed, transformers rejects devices that it does not know.
+# Or transformers would look on its hub for kernels to give the eager models.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")

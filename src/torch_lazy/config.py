@@ -6,13 +6,15 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal
 
+from torch_lazy import system
+
 VERSION = "0.1.0"
 PACKAGE_DIR = Path(str(importlib.resources.files("torch_lazy")))
 
 NATIVE_CHOICES = "auto", "off", "on"
 
 _DEFAULTS: dict[str, Any] = {
-    "backend": "inductor",
+    "backend": "inductor" if system.IS_LINUX else "interpreter",
     "compile": "background",
     "compile_timeout": 1800,
     "device_type": "cpu",
@@ -20,7 +22,7 @@ _DEFAULTS: dict[str, Any] = {
     "cache_bytes": 2 << 30,
     "rng": "eager",
     "check": "first",
-    "native": "auto",
+    "native": "auto" if system.IS_LINUX else "off",
     "print_passes": False,
     "skip_passes": (),
 }

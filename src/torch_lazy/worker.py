@@ -1,16 +1,12 @@
 """A low-priority process that runs calls for a thread of this one, and cannot outlive it.
 
-This file is also that process's script. It is not started through `multiprocessing`, which would
-run the user's script again or fork its threads.
+It is not started through `multiprocessing`, which would run the user's script again or fork its
+threads.
 """
 
 import contextlib
-import fcntl
-import gc
 import os
 import pickle
-import select
-import signal
 import socket
 import subprocess
 import sys
@@ -18,10 +14,12 @@ import tempfile
 import threading
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-NICENESS = 10
-"""At 19, training's spinning OpenMP threads would leave a compile about 1% of a core."""
+from torch_lazy import system
+
+_SCRIPT = Path(__file__).with_name("worker_process.py")
 
 
 class WorkerDied(RuntimeError):
@@ -54,6 +52,7 @@ class Worker:
         return pickle.loads(result)
 
     def _start(self) -> None:
+        system.require_linux("compiling in the background")
         self.stop()
         ours, theirs = socket.socketpair()
         watched, held = os.pipe()
@@ -63,7 +62,7 @@ class Worker:
         with theirs, open(watched, "rb"):
             passed = theirs.fileno(), watched
             self._process = subprocess.Popen(
-                [sys.executable, "-P", __file__, *map(str, passed)],
+                [sys.executable, "-P", _SCRIPT, *map(str, passed)],
                 pass_fds=passed,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -83,8 +82,7 @@ class Worker:
 
     def kill(self) -> None:
         if self._process is not None and self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            system.kill_group(self._process.pid)
 
     def stop(self) -> None:
         self.kill()
@@ -104,39 +102,3 @@ class _Local(threading.local):
 
 local = _Local()
 """Has a worker on the threads that compile in the background, and on no other."""
-
-
-def _die_with_parent(pipe: int) -> None:
-    """Have the kernel kill this group, compilers included, once the pipe's other end is closed.
-
-    A thread that watched the pipe would need the GIL, which a stuck compile may hold.
-    """
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
-    if select.select([pipe], [], [], 0)[0]:
-        sys.exit()
-
-
-def _serve(connection: Connection) -> None:
-    while True:
-        sys.path[:], pickled = connection.recv()
-        try:
-            reply: tuple[Any, Any] = pickle.loads(pickled)(), None
-        except Exception as error:
-            reply = None, _portable(error)
-        connection.send(reply)
-
-
-def _portable(error: Exception) -> Exception:
-    """Our own errors decide what happens next. Of another, only the text need survive."""
-    if type(error).__module__.startswith("torch_lazy."):
-        return error
-    return RuntimeError(f"{type(error).__name__}: {error}")
-
-
-if __name__ == "__main__":
-    os.nice(NICENESS)
-    gc.set_threshold(100_000)  # Or collections would take a quarter of the imports' time.
-    _die_with_parent(int(sys.argv[2]))
-    _serve(Connection(int(sys.argv[1])))

@@ -460,7 +460,7 @@ def test_bad_registrations_are_refused():
 def test_the_numpy_example_installs_as_a_plug_in_and_trains(tmp_path):
     example = ROOT / "examples" / "numpy_backend"
     source = (example / "torch_lazy_numpy.py").read_text()
-    assert len(source.splitlines()) < 60
+    assert len(source.splitlines()) < 70
     assert source[source.index("import numpy") :] in (ROOT / "docs" / "backends.md").read_text()
     pip = [
         sys.executable,
@@ -476,12 +476,15 @@ def test_the_numpy_example_installs_as_a_plug_in_and_trains(tmp_path):
         f"""
         import sys
         sys.path += [{str(tmp_path)!r}, {str(SUPPORT)!r}, {str(Path(__file__).parent)!r}]
-        from helpers import assert_matches_eager, count, fallbacks
+        import torch
+        from helpers import assert_matches_eager, count, fallbacks, ramp
         from test_backends import descend
 
         assert_matches_eager(descend)
         assert count("NumpyKernels") > 0 and count("ExecuteCompiled") == 4
         assert "aten::sigmoid" in fallbacks() and "aten::mm" not in fallbacks()
+        assert_matches_eager(lambda d: [*torch.cat([ramp(2, 3).to(d)] * 2, 1).max(1)])
+        assert count("NumpyKernels") == 2 and not fallbacks()
         """,
         TORCH_LAZY_BACKEND="numpy",
     )

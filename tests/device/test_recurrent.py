@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import LAZY, assert_matches_eager, count, fallbacks, ramp
+from helpers import LAZY, assert_matches_eager, assert_same, count, fallbacks, ramp, use
 from torch import nn
 from torch.nn.utils import rnn
 from torch.utils._pytree import tree_leaves
@@ -62,3 +62,42 @@ def test_packing_does_not_cut():
 def test_lengths_on_the_device_are_refused_as_on_any_accelerator():
     with pytest.raises(RuntimeError, match="1D CPU int64 tensor"):
         rnn.pack_padded_sequence(torch.ones(2, 2, device=LAZY), torch.tensor([2, 1], device=LAZY))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": False, "num_layers": 2, "bidirectional": True, "dropout": 0.5}]
+)
+def test_an_lstm_is_one_op_a_layer_with_eagers_bits_and_second_gradients(options):
+    def program(device):
+        layer, x = nn.LSTM(3, 4, **options).to(device), ramp(5, 2, 3).to(device).requires_grad_()
+        with torch.no_grad():
+            inferred = layer(x)
+        (slope,) = torch.autograd.grad(layer(x)[0].sin().sum(), x, create_graph=True)
+        return inferred, with_gradients(layer, layer(x)), torch.autograd.grad(slope.norm(), x)
+
+    assert_matches_eager(program, atol=0, rtol=0)
+    assert count("lazy::lstm_layer") == 3 * (4 if options else 1) and not fallbacks()
+
+
+def test_an_lstm_goes_step_by_step_for_forward_mode_and_raises_eagers_errors():
+    layer, x = nn.LSTM(3, 4).double(), ramp(5, 2, 3).double()
+    wanted = torch.func.jvp(layer, (x,), (x,))
+    layer, x = layer.to(LAZY, torch.float32), x.to(LAZY, torch.float32)
+    assert_same(torch.func.jvp(layer, (x,), (x,)), wanted, check_dtype=False)
+    with pytest.raises(RuntimeError, match="Expected hidden"):
+        layer(x, (x, x))
+
+
+def test_one_compile_serves_an_lstm_of_any_length():
+    use("inductor", compile="background")
+
+    def program(device):
+        layer = nn.LSTM(3, 4).to(device)
+        for length in (2, 90, 50, 12, 31, 7):
+            loss = layer(ramp(length, 2, 3).to(device))[0].sin().sum()
+            grads = torch.autograd.grad(loss, [*layer.parameters()])
+            yield [each.cpu() for each in (loss, *grads)]
+            torch.lazy.wait_compiles()
+
+    assert_matches_eager(lambda device: [*program(device)])
+    assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, 3)

@@ -5,7 +5,6 @@ import io
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
-import safetensors.torch
 import torch
 from helpers import INDUCTOR, LAZY, ROOT, assert_matches_eager, ramp, run_python
 from torch import nn
@@ -74,8 +73,6 @@ def sparse_gradient(x):
         (lambda x: torch.quantize_per_tensor(x.cpu(), 1, 0, torch.qint8).to(LAZY), "dequantize"),
         (sparse_gradient, "sparse=False"),
         (lambda x: torch.nested.nested_tensor([x.cpu()]).to(LAZY), "jagged"),
-        (lambda x: torch.Generator(device="lazy"), "(?i)lazy"),
-        (lambda x: safetensors.torch.load_file("unread", device="lazy"), "lazy is invalid"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -80,19 +80,53 @@ def test_cuts_fallbacks_and_recompiles_are_explained_worst_first():
         mark_step()
     report = explain()
     assert here(-5) in finding(report, "3 cuts by a read")
-    assert here(-5) in finding(report, "3 cuts by aten::nonzero")
-    assert here(-6) in finding(report, "3 fallbacks of aten::nonzero")
-    assert here(-6) in finding(report, "1 recompile .* offset of an operand of aten::add_ changed")
-    assert str(report).startswith("torch_lazy: 3 steps, 9 cuts, 3 new graphs, 3 fallbacks")
+    assert here(-5) in finding(report, "3 fallbacks of aten::nonzero, with 3 cuts")
+    assert here(-5) in finding(report, "1 recompile .* offset of an operand of aten::add_ changed")
+    assert "\n3 steps, 9 cuts, 4 compiles, 3 fallbacks" in str(report)
+    assert "running compiled, but in pieces" in report.verdict and "mark_step" not in str(report)
     assert re.search(r"Time: recording .*, compiling .*, running .*, waiting ", str(report))
-    *unplanned, last = report.findings
-    assert last.summary == "3 cuts by mark_step"
-    assert [x.seconds for x in unplanned] == sorted((x.seconds for x in unplanned), reverse=True)
+    seconds = [x.seconds for x in report.findings]
+    assert seconds == sorted(seconds, reverse=True)
     metrics.reset()
     assert explain().findings == []
 
 
-def test_the_optimizers_cut_and_a_backends_fallbacks_and_failures_are_explained():
+def test_a_healthy_loop_is_said_to_be_so_and_gets_no_advice():
+    class AnySize(CheckingBackend):
+        accepts_sizes = True
+
+        def compile(self, graph):
+            return graph.to_fx()
+
+    assert explain().verdict == "torch_lazy: nothing has run yet."
+    torch_lazy.register_backend("any size", AnySize)
+    use("any size", compile="background")
+    ramp(2).to(LAZY).cos().tolist()
+    for length in range(2, 30):
+        ramp(length).to(LAZY).exp().sum().item()
+        assert ("mostly interpreting" in explain().verdict) is (length < 8)
+        torch_lazy.wait_compiles()
+    assert str(explain()).startswith("torch_lazy is running well: the last 20 cuts ran compiled.")
+    assert explain().findings == []
+    use("interpreter")
+    ramp(2).to(LAZY).sin().tolist()
+    assert "as config.backend asks" in explain().verdict
+
+
+def test_advice_for_a_distribution_and_for_a_backward_pass_can_be_followed():
+    weight = ramp(4).to(LAZY).requires_grad_()
+    weight.register_hook(lambda grad: grad * grad.sum().item())
+    for _ in range(3):
+        normal = torch.distributions.Normal(weight.sin(), 1.0, validate_args=True)
+        normal.mean[weight > 0].sum().backward()
+        mark_step()
+    report = explain()
+    assert "validate_args=False" in finding(report, "cuts by a distribution's check")
+    assert "backward pass" in finding(report, "3 cuts by a read")
+    assert "torch.where" in finding(report, "3 fallbacks")
+
+
+def test_a_backends_fallbacks_and_failures_are_explained():
     class Partial(torch_lazy.Backend):
         def supports(self, node):
             return node.op is not torch.ops.aten.erf.default
@@ -112,7 +146,7 @@ def test_the_optimizers_cut_and_a_backends_fallbacks_and_failures_are_explained(
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert here(-2) in finding(explain(), r"5 cuts by optimizer.step\(\)")
+    assert "optimizer" not in str(explain())
     assert here(-5) in finding(explain(), "3 fallbacks of aten::erf, out of the backend")
     mark_step()
     weight.tan().cpu()

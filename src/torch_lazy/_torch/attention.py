@@ -19,6 +19,7 @@ EFFICIENT_ATTENTION = (
     aten._scaled_dot_product_efficient_attention_backward.default,
 )
 CPU_FLASH_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_FLASH_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 ROW_WISE_ATTENTION = CPU_FLASH_ATTENTION, EFFICIENT_ATTENTION[0]
 """Unless it is causal, a row of their first result needs only that row of the query and mask."""
 

@@ -38,6 +38,11 @@ def op_named(name: str) -> Op:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+def is_operator(value: Any) -> bool:
+    """An overload, or one of the higher-order ops that PyTorch's tables hold. Not a packet."""
+    return isinstance(value, torch._ops.OperatorBase)
+
+
 def schema_named(name: str) -> Schema:
     """The schema for such a name; far cheaper than building the overload's Python object."""
     base, _, overload = name.partition(".")

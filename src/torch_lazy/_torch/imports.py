@@ -1,4 +1,4 @@
-"""Patching a module of PyTorch's that is too slow to import for programs that do not use it."""
+"""Patching modules that are too slow to import for programs that do not use them."""
 
 import importlib.machinery
 import sys
@@ -17,6 +17,14 @@ def when_imported(name: str, patch: Callable[[Any], None]) -> None:
     if not _waiting:
         sys.meta_path.insert(0, _Finder())
     _waiting.setdefault(name, []).append(patch)
+
+
+def rebind(old: Any, new: Any) -> None:
+    """Replace a function or a class in its own module, and in those that imported it by name."""
+    name = old.__name__
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and vars(module).get(name) is old:
+            setattr(module, name, new)
 
 
 class _Finder:

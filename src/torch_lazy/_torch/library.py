@@ -1,4 +1,4 @@
-"""Adding kernels to ops that others have defined."""
+"""Defining ops, and adding kernels to those that others have defined."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch_lazy._torch.dispatch import Kernel, Op, op_named
 
 # One library for each registration, since only a whole library can be taken back.
 _libraries: dict[tuple[str, str], torch.library.Library] = {}
+_own = torch.library.Library("torch_lazy", "FRAGMENT")
 
 
 def overload_of(op: Any) -> Op:
@@ -20,6 +21,14 @@ def overload_of(op: Any) -> Op:
     if not isinstance(found, Op):
         raise TypeError(f"expected an op, such as torch.ops.mylib.scale.default, but got {op!r}")
     return found
+
+
+def define(schema: str, kernel: Kernel, like: Kernel) -> Op:
+    """An op of our own, with its CPU kernel and its fake one."""
+    name = _own.define(schema)
+    _own.impl(name, kernel, "CPU")
+    torch.library.register_fake(f"torch_lazy::{name}", like, lib=_own)
+    return op_named(f"torch_lazy::{name}")
 
 
 def set_kernel(op: Op, key: str, kernel: Kernel) -> None:

@@ -60,6 +60,16 @@ def no_user_modes() -> Iterator[None]:
             _C._push_on_torch_function_stack(mode)
 
 
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work."""
+    forward_ad: Any = torch.autograd.forward_ad
+    return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
 def prepare_fake_tensors_for_threads() -> None:
     """Call it before a short-lived thread makes fake tensors, on a thread that will last.
 

@@ -45,6 +45,9 @@ class Backend(abc.ABC):
     """Set this to get a large graph's regions first, each as a graph: a layer that repeats comes
     once. If the backend can be serialised, several workers may compile them at the same time."""
 
+    _takes_lstm_layers = False
+    """Whether an LSTM is recorded a layer at a time, as ops that only PyTorch's CPU can run."""
+
     def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
         """Whether what the compiler assumed of the symbols holds for these values."""
         return True

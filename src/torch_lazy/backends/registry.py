@@ -5,9 +5,11 @@ import contextlib
 import functools
 import importlib.metadata
 import pkgutil
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 from typing import Any
 
+from torch_lazy._torch.dispatch import is_operator
 from torch_lazy.backends.base import Backend
 from torch_lazy.config import config, names_in, require_choice, set_check
 
@@ -93,7 +95,19 @@ def _build(name: str) -> Backend:
             f"the factory of backend {name!r} returned {backend!r}, not a torch_lazy.Backend"
         )
     _to_close.append(backend)
+    if not type(backend).__module__.startswith("torch_lazy."):  # Ours build their tables late.
+        _warn_of_non_ops(name, "supported_ops", backend.supported_ops())
+        _warn_of_non_ops(name, "decompositions", backend.decompositions())
     return backend
+
+
+def _warn_of_non_ops(name: str, method: str, items: Any) -> None:
+    if wrong := [x for x in (items if isinstance(items, Collection) else ()) if not is_operator(x)]:
+        warnings.warn(
+            f"backend {name!r}: {method}() has {wrong[0]!r}, of type {type(wrong[0]).__name__}, "
+            f"which no node's op can equal; name overloads, such as torch.ops.aten.add.Tensor",
+            stacklevel=1,
+        )
 
 
 # Registered before any other exit handler of ours, so that it runs after them.

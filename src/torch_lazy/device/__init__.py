@@ -11,11 +11,14 @@ from torch_lazy.device import (  # noqa: F401  Importing a module enters its ker
     hooks,
     kernels,
     limits,
+    masks,
     module,
     native_path,
     norms,
     optimizers,
+    peak_memory,
     random_ops,
+    recurrent,
     rewrites,
     saving,
     storage,
@@ -29,7 +32,10 @@ def install() -> None:
     """Register the device with PyTorch. Called once, by `import torch_lazy`."""
     patches.claim_lazy_key()
     kernels.install()
-    for each in (autocast, cuda, hooks, limits, native_path, saving, storage_methods):
+    for each in (autocast, cuda, hooks, limits, native_path, peak_memory, saving, storage_methods):
         each.install()
     patches.allow_foreach_and_fused_optimizers()
+    patches.allow_capturable_optimizers()
+    patches.allow_flex_attention()
+    patches.allow_generators(random_ops.generator_device)
     patches.register_device_module(module)

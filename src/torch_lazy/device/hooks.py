@@ -1,14 +1,18 @@
 """What the device does at other moments than an op's call."""
 
 import contextlib
+import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_lazy import worker
+from torch_lazy import system, worker
 from torch_lazy._torch import flags, patches
+from torch_lazy.backends import topology
+from torch_lazy.config import config
 from torch_lazy.memory import hardware
 from torch_lazy.runtime import auto_cut, cuts, events, executor
 from torch_lazy.trace.device_state import DeviceState, states
@@ -22,6 +26,13 @@ def install() -> None:
     patches.on_manual_seed(lambda seed: executor.current_executor().set_seed(seed))
     flags.around_changes(_nothing_pending)
     hardware.before_gpu_use.append(flags.include_gpu)
+    if not system.IS_LINUX:
+        topology.before_first_use.append(_warn_of_system)
+
+
+def _warn_of_system() -> None:
+    consequence = ", so it interprets every graph" * (config.backend == "interpreter")
+    warnings.warn(f"torch_lazy is untested on {sys.platform}{consequence}", stacklevel=1)
 
 
 @contextlib.contextmanager

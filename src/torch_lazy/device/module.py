@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import torch
 
-from torch_lazy import metrics
+from torch_lazy import metrics, system
 from torch_lazy.backends import topology
 from torch_lazy.config import config
-from torch_lazy.device import native_path
+from torch_lazy.device import native_path, peak_memory
 from torch_lazy.device.streams import Event, Stream, current_stream, stream
 from torch_lazy.memory import allocator, hardware, weight_cache
 from torch_lazy.runtime import closures, cuts, events, executor
@@ -20,8 +20,9 @@ from torch_lazy.trace.tape import lock
 
 __all__ = [
     "Event", "Stream", "add_step_closure", "current_device", "current_stream", "device",
-    "device_count", "empty_cache", "get_rng_state", "is_available", "is_initialized", "manual_seed",
-    "manual_seed_all", "mark_step", "memory_allocated", "set_device", "set_rng_state", "stream",
+    "device_count", "empty_cache", "get_device_name", "get_rng_state", "is_available",
+    "is_initialized", "manual_seed", "manual_seed_all", "mark_step", "max_memory_allocated",
+    "memory_allocated", "reset_peak_memory_stats", "set_device", "set_rng_state", "stream",
     "synchronize", "wait_compiles", "wait_device_ops",
 ]  # fmt: skip
 
@@ -85,13 +86,34 @@ def memory_allocated(device: _Device = None) -> int:
 metrics.gauges["DeviceBytes"] = memory_allocated
 
 
+def max_memory_allocated(device: _Device = None) -> int:
+    """The most that tensors have taken since the last reset, counting those within a graph."""
+    named = named_device(device) or torch.device("lazy", current_device())
+    return peak_memory.update(named.index, memory_allocated(named))
+
+
+def reset_peak_memory_stats(device: _Device = None) -> None:
+    named = named_device(device) or torch.device("lazy", current_device())
+    peak_memory.reset(named.index, memory_allocated(named))
+
+
+def get_device_name(device: _Device = None) -> str:
+    """That of the hardware under the device."""
+    named, kind = named_device(device), topology.default_device().type
+    if (gpu := topology.gpu_index()) is not None:
+        return torch.cuda.get_device_name(gpu)
+    if kind == "cpu":
+        return str(torch.cpu.get_capabilities().get("cpu_name") or kind)
+    return f"{kind}:{named.index if named else current_device()}"
+
+
 def empty_cache() -> None:
     """Give back the memory that is kept for later runs, on the CPU or by CUDA's allocator."""
     with lock:
         _wait_for_runs()
         allocator.release()
         weight_cache.forget_all()
-    allocator.trim_heap()
+    system.trim_heap()
     if hardware.on_gpu:
         torch.cuda.empty_cache()
 

@@ -13,6 +13,7 @@ import torch
 
 from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
+from torch_lazy.backends import topology
 from torch_lazy.config import config
 from torch_lazy.device.fused_random_ops import fused
 from torch_lazy.device.kernels import hand_written, serves
@@ -21,6 +22,12 @@ from torch_lazy.trace.capture import hoisted
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import adopt
 from torch_lazy.trace.storage.layout import Layout
+
+
+def generator_device(device: torch.device) -> torch.device:
+    """Where the generators are that ops on this lazy device accept."""
+    topology.claim(device)
+    return hardware.device
 
 
 def _drawn(op: Op, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

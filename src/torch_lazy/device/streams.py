@@ -4,21 +4,46 @@ A lazy device runs its ops in the order of their calls, so there is nothing for 
 """
 
 import contextlib
+import time
 
 import torch
 
+from torch_lazy.memory import hardware
+from torch_lazy.runtime import events, executor
+from torch_lazy.trace.device_state import states
+
 
 class Event:
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        self._is_timed = enable_timing
+        self._time: float | None = None
+
     def record(self, stream: "Stream | None" = None) -> None:
-        pass
+        """A timed one runs what has been recorded, and waits for it."""
+        if self._is_timed:
+            chosen = list(states.values())
+            for state in chosen:
+                executor.cut(state, events.SYNCHRONIZE)
+            executor.wait_for(chosen)
+            self._time = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """In milliseconds."""
+        if self._time is None or end_event._time is None:
+            raise ValueError("both events must be made with enable_timing=True, and recorded")
+        return (end_event._time - self._time) * 1e3
 
     def wait(self, stream: "Stream | None" = None) -> None:
         pass
 
     def synchronize(self) -> None:
-        """A read waits for its own data. To time work, call `torch.lazy.synchronize()`."""
+        """It waits for non-blocking downloads, and does not cut."""
+        hardware.synchronize()
 
     def query(self) -> bool:
+        hardware.synchronize()
         return True
 
 
@@ -27,7 +52,9 @@ class Stream:
         pass
 
     def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
+        event = event or Event()
+        event.record(self)
+        return event
 
     def wait_event(self, event: Event) -> None:
         pass
@@ -36,7 +63,8 @@ class Stream:
         pass
 
     def synchronize(self) -> None:
-        """A read waits for its own data. To time work, call `torch.lazy.synchronize()`."""
+        """It waits for non-blocking downloads. To time work, call `torch.lazy.synchronize()`."""
+        hardware.synchronize()
 
 
 _only_stream = Stream()

@@ -57,7 +57,7 @@ def fragment(report: Summary) -> str:
     return "\n".join(
         [
             f'<style>{_STYLE}</style><div class="lazy-report">',
-            f"<h2>{escape(report.headline)}</h2><p>Time: {times}</p>",
+            f"<h2>{escape(report.verdict)}</h2><p>{escape(report.headline)}<br>Time: {times}</p>",
             f"<h2>Steps</h2>{_timeline(report.spans)}",
             "<h2>Findings, worst first</h2><ol>",
             *findings,

@@ -1,12 +1,17 @@
 """`explain()`: what made new graphs, cuts and fallbacks, and where the time went."""
 
 import collections
+import itertools
 
 import torch
 
+from torch_lazy import metrics
 from torch_lazy.backends.base import unapplied_patches
+from torch_lazy.backends.registry import INTERPRETER
+from torch_lazy.config import config
 from torch_lazy.diagnostics import page
 from torch_lazy.diagnostics.difference import describe_new
+from torch_lazy.diagnostics.places import costly_places
 from torch_lazy.diagnostics.summary import Finding, Summary, counted, duration
 from torch_lazy.runtime import cuts, events
 from torch_lazy.runtime.cache.compile_state import CompileState
@@ -15,23 +20,6 @@ from torch_lazy.runtime.compile import jobs, queue
 from torch_lazy.trace.storage.buffer import bytes_held
 from torch_lazy.trace.tape import lock
 
-_FIXES_BY_CAUSE = {
-    events.READ: "Read the value after the step, with add_step_closure, or keep it on the device.",
-    events.LONG_TAPE: "Call mark_step() once in each iteration, for a smaller graph.",
-    events.FLAG: "Ops run under the flags of their call. Set each flag once, before the loop.",
-}
-_FIXES = {
-    "cut": "This op needs its operands' values. Move it to the start or the end of the step.",
-    "fallback": (
-        "Use an op whose result's shape does not depend on data, such as torch.where for a mask. "
-        "For a custom op, call register_shape_function."
-    ),
-    "backend fallback": "Use ops that the backend has: see python -m torch_lazy ops.",
-    "recompile": "Nothing, if it happens once. Otherwise keep that the same in every step.",
-    "not compiled": "It was interpreted. Keep that value fixed, or mend the compiler's error.",
-    "mismatch": "Nothing: the results are right. Send the script to the compiler's makers.",
-    "not checked": "Make room, in memory or in config.cache_dir's file system.",
-}
 _REGIONS = "Nothing: each region is compiled once, however often it is called."
 _UNTUNED = "Nothing: the results are right, but the code or its compile may be slower."
 
@@ -42,7 +30,7 @@ class Report(Summary):
     def __str__(self) -> str:
         total = sum(self.times.values()) or 1
         split = (f"{name} {duration(x)} ({x / total:.0%})" for name, x in self.times.items())
-        lines = [self.headline, f"Time: {', '.join(split)}"]
+        lines = [self.verdict, self.headline, f"Time: {', '.join(split)}"]
         for rank, each in enumerate(self.findings, 1):
             lines += [
                 "",
@@ -70,25 +58,24 @@ def explain() -> Report:
         places, spans, seconds = dict(now.places), list(now.spans), now.seconds.copy()
         new_graphs = events.next_graph - now.first_graph
         running = queue.running()
+        recent = list(now.recent)
         ran = {span.graph for span in spans}
         graphs = [x for x in entries if x.number >= now.first_graph or x.number in ran]
         regions = _regions(graphs, running)
 
-    def total(*kinds: str) -> int:
-        return sum(tally.count for (kind, _, _), tally in places.items() if kind in kinds)
-
-    findings = _new_graphs(entries, now.first_graph) + regions
-    findings += [_place(*key, tally) for key, tally in places.items()]
+    findings = _new_graphs(entries, now.first_graph) + regions + costly_places(places)
     findings += [
         Finding("untuned", f"torch {torch.__version__}", f"no {name} patch", (why,), 0.0, _UNTUNED)
         for name, why in unapplied_patches.items()
     ]
     findings.sort(key=lambda each: (each.planned, -each.seconds))
+    cut_count = sum(metrics.counter_value(x) or 0 for x in ("CachedCompile", "UncachedCompile"))
+    names = (name for name in metrics.counter_names() if name.startswith("aten::"))
+    fallbacks = sum(metrics.counter_value(name) or 0 for name in names)
     headline = (
-        f"torch_lazy: {counted(now.steps, 'step')}, {counted(total('cut'), 'cut')}, "
-        f"{counted(new_graphs, 'new graph')}, "
-        f"{counted(total('fallback', 'backend fallback'), 'fallback')}, "
-        f"{counted(bytes_held(), 'byte')} on the device"
+        f"{counted(now.steps, 'step')}, {counted(cut_count, 'cut')}, "
+        f"{counted(metrics.counter_value('BackendCompile') or 0, 'compile')}, "
+        f"{counted(fallbacks, 'fallback')}, {counted(bytes_held(), 'byte')} on the device"
     )
     dropped = new_graphs - sum(entry.number >= now.first_graph for entry in entries)
     if dropped:
@@ -100,14 +87,18 @@ def explain() -> Report:
         "checking": seconds["checking"],
         "waiting": seconds["waiting"],
     }
-    return Report(headline, times, findings, graphs, spans)
+    verdict = _verdict(recent, [x for x in findings if x.kind in ("cut", "backend fallback")])
+    return Report(verdict, headline, times, findings, graphs, spans)
 
 
 def _new_graphs(entries: list[Entry], first: int) -> list[Finding]:
-    """One finding for all the graphs that arose in the same way on the same line."""
+    """One finding for all the graphs that arose in the same way on the same line.
+
+    It leaves out the first, and those that found an executable: such as a decoder's new lengths.
+    """
     groups: dict[tuple[str, str], list[tuple[Entry, str]]] = collections.defaultdict(list)
     for i, entry in enumerate(entries):
-        if entry.number >= first:
+        if entry.number >= first and i and entry.seconds and not _is_served(entry):
             difference = describe_new(entry, entries[:i])
             groups[difference.site, difference.fix].append((entry, difference.text))
     return [
@@ -125,6 +116,13 @@ def _new_graphs(entries: list[Entry], first: int) -> list[Finding]:
         )
         for (site, fix), members in groups.items()
     ]
+
+
+def _is_served(entry: Entry) -> bool:
+    """Whether its family now has code for many sizes."""
+    parts = entry.schedule.regions if entry.schedule else ()
+    is_shared = (each.family.compile_state.compiled for each in (entry, *parts))
+    return any(is_shared)
 
 
 def _regions(graphs: list[Entry], running: dict[queue.Job, float]) -> list[Finding]:
@@ -160,17 +158,21 @@ def _state_of(entry: Entry, compiling: dict[CompileState, float]) -> str:
     return "not compiled"
 
 
-def _place(kind: str, cause: str, site: str, tally: events.Tally) -> Finding:
-    planned = kind == "cut" and cause in events.PLANNED
-    fix = "Nothing: this cut is planned." if planned else _FIXES_BY_CAUSE.get(cause, _FIXES[kind])
-    cause, *details = cause.split("\n")
-    summary = {
-        "cut": f"{counted(tally.count, 'cut')} by {cause}",
-        "fallback": f"{counted(tally.count, 'fallback')} of {cause}",
-        "backend fallback": f"{counted(tally.count, 'fallback')} of {cause}, out of the backend",
-        "recompile": f"{counted(tally.count, 'recompile')} of {cause}",
-        "not compiled": f"{counted(tally.count, 'missed compile')} of {cause}",
-        "mismatch": f"a mismatch in {cause}",
-        "not checked": f"no check of {cause}",
-    }[kind]
-    return Finding(kind, site, summary, tuple(details), tally.seconds, fix, planned)
+def _verdict(recent: list[tuple[bool, str, str]], costly: list[Finding]) -> str:
+    if not recent:
+        return "torch_lazy: nothing has run yet."
+    compiled = sum(is_compiled for is_compiled, _, _ in recent)
+    # What came before the latest interpreted cut was warming up.
+    streak = [*itertools.takewhile(lambda each: each[0], reversed(recent))]
+    sites = {site for _, _, site in streak}
+    if len(streak) * 2 >= len(recent):
+        ran = f"the last {counted(len(streak), 'cut')} ran compiled"
+        if any(each.kind == "backend fallback" or each.site in sites for each in costly):
+            return f"torch_lazy is running compiled, but in pieces: {ran}. See the list below."
+        return f"torch_lazy is running well: {ran}."
+    ran = f"{compiled} of the last {counted(len(recent), 'cut')} ran compiled"
+    if config.backend == INTERPRETER:
+        return "torch_lazy is interpreting every graph, as config.backend asks."
+    if waiting := queue.length():
+        return f"torch_lazy is warming up: {ran}, with {counted(waiting, 'compile')} to go."
+    return f"torch_lazy is mostly interpreting: {ran}. A graph must repeat to earn its compile."

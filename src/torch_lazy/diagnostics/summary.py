@@ -19,10 +19,12 @@ class Finding:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Summary:
+    verdict: str
+    """Whether the program is running well."""
     headline: str
     times: dict[str, float]
     findings: list[Finding]
-    """Worst first."""
+    """Worst first. Those that are `planned` cost nothing that the user could save."""
     graphs: list[Entry]
     spans: list[events.Span]
 

@@ -7,9 +7,12 @@ Imports `device` and the packages that it imports.
 
 import torch
 
+from torch_lazy.integrations import hugging_face
+
 
 def install() -> None:
     """Called once, by `import torch_lazy`."""
+    hugging_face.install()
     if torch.distributed.is_available():
         from torch_lazy.integrations import collectives, sharding
 

@@ -44,6 +44,8 @@ class Lowered:
     """The inputs, by position, that are donated because their buffers were dead."""
     left: frozenset[Value] = frozenset()
     """What the nodes make that stand for the instructions in `left`."""
+    mistakes: tuple[str, ...] = ()
+    """The backend's, for its author to hear of."""
 
 
 def lower(

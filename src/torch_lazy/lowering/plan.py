@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch_lazy._torch.dispatch import Op
 from torch_lazy.backends.base import Backend
 from torch_lazy.graph import Device, Graph, Node
 from torch_lazy.graph.node import values_in
@@ -102,11 +103,13 @@ def _lower_for(backend: Backend, request: Request, fit: Fit | None, donate: bool
     lowered = lower(request.program, request.numbers, *profile, donate, symbols, request.left)
     device, devices = request.devices
     graph = dataclasses.replace(lowered.graph, device=device, devices=devices)
-    if not fit and backend.decompositions():
+    errors: dict[Op, str] = {}
+    if not fit and (backend.decompositions() or backend.supported_ops() is not None):
         # Its tracer takes a second to import.
         from torch_lazy.graph.passes.decompose import decompose
 
-        graph = decompose(graph, backend.decompositions(), backend.supports, keep=lowered.left)
+        graph = decompose(graph, backend.decompositions(), backend.supports, lowered.left, errors)
     elif fit and not all(map(_supports(backend, lowered), graph.nodes)):
         raise NotPolynomial("the backend lacks one of the graph's ops")
-    return dataclasses.replace(lowered, graph=graph)
+    mistakes = [f"its decomposition of {op} raised {error}" for op, error in errors.items()]
+    return dataclasses.replace(lowered, graph=graph, mistakes=tuple(mistakes))

@@ -4,22 +4,17 @@ malloc hands a large block back to the system once it is freed, and each page of
 faults. That can take as long as the loop that fills it.
 """
 
-import ctypes
 import math
-import mmap
-import platform
 
 import torch
 
+from torch_lazy import system
 from torch_lazy._torch.inductor.runtime import empty_strided_cpu, is_shared, is_sole_user
 from torch_lazy._torch.tensors import unchecked_view
 
 MIN_BYTES = 2 << 20
 MAX_BUFFERS = 256
 MAX_BYTES = 1 << 30
-HUGE_PAGE_BYTES = 2 << 20
-
-_libc = ctypes.CDLL(None)
 
 _buffers: list[torch.Tensor] = []
 """The latest large ones, oldest first. One that no other tensor is on any more is unused.
@@ -39,10 +34,7 @@ def extent_of(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
 
 def with_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
     """Ask for them before its memory is touched: they take far fewer faults."""
-    start = fresh.data_ptr() + -fresh.data_ptr() % HUGE_PAGE_BYTES
-    length = (fresh.data_ptr() + fresh.nbytes - start) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
-    if length > 0:
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    system.ask_for_huge_pages(fresh.data_ptr(), fresh.nbytes)
     return fresh
 
 
@@ -74,12 +66,6 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
         while len(_buffers) > MAX_BUFFERS or sum(x.nbytes for x in _buffers) > MAX_BYTES:
             del _buffers[0]
     return unchecked_view(each, shape, stride)
-
-
-def trim_heap() -> None:
-    """Hand back the free pages inside malloc's heap, which stays as large as it has ever been."""
-    if platform.libc_ver()[0] == "glibc":
-        _libc.malloc_trim(0)
 
 
 def release(nbytes: float = math.inf) -> None:

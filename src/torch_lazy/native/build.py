@@ -1,13 +1,11 @@
 """Compiling the C++ against the installed torch, and loading the result."""
 
-import contextlib
 import hashlib
 import importlib.util
 import os
 import platform
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -17,6 +15,7 @@ from types import ModuleType
 
 import torch
 
+from torch_lazy import system
 from torch_lazy.config import PACKAGE_DIR
 
 FLAGS = ["-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-access-control"]
@@ -48,6 +47,7 @@ def compiler() -> list[str]:
 
 
 def compile_library() -> bytes:
+    system.require_linux("building it")
     # A `TemporaryDirectory` would be removed by the exit of a child that is forked meanwhile.
     folder = tempfile.mkdtemp()
     try:
@@ -74,7 +74,7 @@ def _compile(library: Path) -> None:
         try:
             output = "" if is_stopped else process.communicate()[0]
         finally:
-            _kill(process.pid)
+            system.kill_group(process.pid)
             _running.discard(process.pid)
     if process.returncode:
         cause = next((x for x in output.splitlines() if "error" in x), output[-500:])
@@ -91,17 +91,12 @@ def load(library: bytes) -> ModuleType:
         return importlib.util.module_from_spec(spec)
 
 
-def _kill(group: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
-
-
 def stop() -> None:
     """End the build, or the one that is about to start."""
     global is_stopped
     is_stopped = True
     for group in list(_running):
-        _kill(group)
+        system.kill_group(group)
 
 
-os.register_at_fork(after_in_child=_running.clear)
+system.at_fork(after_in_child=_running.clear)

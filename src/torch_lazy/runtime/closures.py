@@ -2,10 +2,11 @@
 
 import atexit
 import collections
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch_lazy import system
 
 queue_limit: Callable[[], int] = lambda: 100  # noqa: E731
 """How many asynchronous closures may be waiting before a step blocks."""
@@ -107,4 +108,4 @@ def _forget() -> None:
     _worker = _Worker()
 
 
-os.register_at_fork(after_in_child=_forget)
+system.at_fork(after_in_child=_forget)

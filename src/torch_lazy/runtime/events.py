@@ -10,10 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch_lazy import metrics
+from torch_lazy._torch.modes import is_in_backward
 from torch_lazy._torch.profiler import is_profiling, profiler_span
 
 MAX_PLACES = 2000
 MAX_SPANS = 5000
+RECENT_CUTS = 20
 
 # The causes of a cut. Any other is the name of an op that had to run at once.
 MARK_STEP = "mark_step"
@@ -21,6 +23,7 @@ OPTIMIZER = "optimizer.step()"
 SYNCHRONIZE = "synchronize"
 COLLECTIVE = "a collective"
 READ = "a read"
+VALIDATION = "a distribution's check of its arguments"
 FLAG = "a change of one of PyTorch's flags"
 LONG_TAPE = "the limit on pending ops and uploads"
 PLANNED = frozenset({MARK_STEP, OPTIMIZER, SYNCHRONIZE, COLLECTIVE})
@@ -41,6 +44,7 @@ _METRICS = {
 class Tally:
     count: int = 0
     seconds: float = 0.0
+    is_in_backward: bool = False
 
 
 @dataclass(slots=True)
@@ -62,6 +66,10 @@ class EventLog:
     spans: collections.deque[Span] = field(
         default_factory=lambda: collections.deque(maxlen=MAX_SPANS)
     )
+    recent: collections.deque[tuple[bool, str, str]] = field(
+        default_factory=lambda: collections.deque(maxlen=RECENT_CUTS)
+    )
+    """For the latest cuts: whether each ran wholly compiled, its cause and its line."""
     places: dict[tuple[str, str, str], Tally] = field(default_factory=dict)
     """By kind, such as "cut", "fallback" or "recompile"; by cause; and by the user's line."""
 
@@ -90,7 +98,7 @@ def note(kind: str, cause: str, site: str, seconds: float = 0.0) -> None:
     tally = places.get((kind, cause, site))
     if tally is None:
         logger.info("%s at %s: %s", kind, site, cause)
-        tally = Tally()
+        tally = Tally(is_in_backward=is_in_backward())
         if len(places) < MAX_PLACES:
             places[kind, cause, site] = tally
     tally.count += 1

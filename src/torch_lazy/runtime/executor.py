@@ -22,6 +22,7 @@ from torch_lazy.runtime.execute.backend_data import copy_to_host, fetch
 from torch_lazy.runtime.postpone import postponing
 from torch_lazy.trace.device_state import DeviceState, state_for, states
 from torch_lazy.trace.run import IN_FLIGHT
+from torch_lazy.trace.source_lines import is_validating
 from torch_lazy.trace.storage import pool
 from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure, buffer_of
 from torch_lazy.trace.tape import lock
@@ -212,7 +213,7 @@ def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
     state = states[buffer.ordinal]
     cuts.wait_for_run(state)
     if buffer.data is None or buffer.data is IN_FLIGHT:
-        cut(state, events.READ)
+        cut(state, events.VALIDATION if is_validating() else events.READ)
     if state.pending_writes:
         futures.wait_for_buffer(buffer, [view])
     cuts.raise_failure(state)

@@ -1,7 +1,7 @@
 """Running one op at once, on the hardware, because it cannot be recorded."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch_lazy._torch.tensors import set_view, storage_identity
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import hardware
 from torch_lazy.runtime import events, executor
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.ops import op_tables
 from torch_lazy.trace.ops.operator import Operator
 from torch_lazy.trace.ops.placement import device_of
@@ -25,6 +26,25 @@ def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
     """The lazy tensor's own memory, up to date. It is valid while the tape's lock is held."""
     layout, offset = view = Layout.of(tensor), int(tensor.storage_offset())
     return layout.view(executor.read(buffer_of(tensor), view), offset)
+
+
+def look_at(tensor: torch.Tensor, kernel: Callable[[torch.Tensor], Any], name: str) -> Any:
+    """A kernel's result on the tensor's data. If that is pending, it is a cut and a fallback."""
+    buffer = buffer_of(tensor)
+    if buffer.data is not None:
+        return kernel(hardware_view(tensor))
+    executor.cut(states[buffer.ordinal], name)
+    start = time.perf_counter()
+    result = kernel(hardware_view(tensor))
+    _note_fallback(name, start)
+    return result
+
+
+def _note_fallback(name: str, start: float) -> None:
+    site = user_line()
+    metrics.increment(name)
+    events.note("fallback", name, site, time.perf_counter() - start)
+    events.announce("fallback", name, site)
 
 
 def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
@@ -43,7 +63,10 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         if not is_lazy(value):
             return value
         layout, offset = view = Layout.of(value), int(value.storage_offset())
-        data = executor.for_write(buffer_of(value), view, name, on_host=writes)
+        if operator.op.name() in op_tables.ONLY_READS and buffer_of(value).data is not None:
+            data = executor.read(buffer_of(value), view)
+        else:
+            data = executor.for_write(buffer_of(value), view, name, on_host=writes)
         pairs.append((value, layout.view(data, offset)))
         return pairs[-1][1]
 
@@ -79,10 +102,7 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
                     _follow_resize(lazy, real)
             returned = lift(returned)
         if not operator.is_random:
-            site = user_line()
-            metrics.increment(name)
-            events.note("fallback", name, site, time.perf_counter() - start)
-            events.announce("fallback", name, site)
+            _note_fallback(name, start)
     return returned
 
 

@@ -57,6 +57,7 @@ generated: dict[str, dict[int, str]] = {}
 
 _PACKAGES = os.path.dirname(torch.__file__) + os.sep, f"{PACKAGE_DIR}{os.sep}"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_VALIDATOR = torch.distributions.distribution.__file__
 
 _root = Branch()
 _branches = 0
@@ -76,6 +77,16 @@ def user_line() -> str:
             return line
         frame = frame.f_back
     return sys.intern(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+
+
+def is_validating() -> bool:
+    """Whether `torch.distributions` is checking arguments, between here and the user's line."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and is_library(file := frame.f_code.co_filename):
+        if file == _VALIDATOR:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def root() -> Branch:

@@ -1,6 +1,5 @@
 """One recording: a device's ops since its last cut."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +9,7 @@ from weakref import ref
 
 import torch
 
-from torch_lazy import native
+from torch_lazy import native, system
 from torch_lazy.trace import source_lines
 from torch_lazy.trace.block import Block, Kept
 from torch_lazy.trace.ops.signature import Signature
@@ -31,7 +30,7 @@ lock = threading.RLock()
 """Guards every tape, and every buffer's data."""
 
 # A child must not inherit the lock from a thread that it does not have.
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+system.at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @dataclass(slots=True)

@@ -181,3 +181,18 @@ def test_a_slice_of_opinfo(subjects):
         raise SystemExit(main({options}))
     """
     run_script(script, preloaded=INDUCTOR)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((8, 4), (3, 4, 8)), ((4, 8), (8, 12)), ((3, 4, 12), (12, 8)), ((3, 8, 4), (3, 4, 4))],
+)
+def test_grouped_matmuls_are_compiled(shapes):
+    def program(device):
+        a, b = (ramp(*each).to(device) for each in shapes)
+        ends = torch.tensor([4, 4, 8], dtype=torch.int32).to(device)
+        return F.grouped_mm(a, b, offs=None if a.dim() == b.dim() == 3 else ends)
+
+    use("xla")
+    assert_matches_eager(program)
+    assert not fallbacks()

@@ -65,10 +65,11 @@ class InductorBackend(Backend):
     accepts_donations = True
     accepts_regions = True
     accepts_sizes = True
+    _takes_lstm_layers = True
 
     def supports(self, node: Node) -> bool:
         # A worker does not know the user's custom ops.
-        is_known = node.op.namespace == "aten" or worker.local.worker is None
+        is_known = node.op.namespace in ("aten", "torch_lazy") or worker.local.worker is None
         return is_known and not gets_wrong(node)
 
     def compile(self, graph: Graph) -> Executable:

@@ -1,6 +1,8 @@
 """Replacing nodes by the decompositions that a backend asks for."""
 
+import contextlib
 import dataclasses
+import functools
 import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_lazy._torch.dispatch import Op, aten, schema_of
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.node import map_values, needed_nodes, new_ids, values_in
+from torch_lazy.graph.passes import core_aten
 
 # A decomposition is traced for contiguous operands. These hold for any others as a reshape.
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
@@ -27,10 +30,11 @@ def decompose(
     table: Mapping[Op, Any],
     supports: Callable[[Node], bool],
     keep: frozenset[Value] = frozenset(),
+    errors: dict[Op, str] | None = None,
 ) -> Graph:
-    """The nodes that make a value in `keep` stay as they are."""
-    if not table:
-        return graph
+    """The nodes that make a value in `keep` stay. `errors` gets those of the table's functions."""
+    table = _reporting(table, {} if errors is None else errors)
+    tables = [table, {**table, **core_aten.DECOMPOSITIONS}] if table else []
     ids = new_ids(graph.inputs, graph.nodes)
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     traces: dict[str, torch.fx.Graph | None] = {}
@@ -43,21 +47,56 @@ def decompose(
     for node in graph.nodes:
         kwargs = types.MappingProxyType({name: rename(x) for name, x in node.kwargs.items()})
         node = Node(node.op, rename(node.args), kwargs, node.results)
-        replacement = [node]
-        if node.op in table and keep.isdisjoint(values_in(node.results)):
-            key = str(map_values(_type_of, (node.op, node.args, [*node.kwargs.items()])))
+        is_kept = not keep.isdisjoint(values_in(node.results))
+        replacement = [node] if is_kept else _as_view(node, supports, ids)
+        for attempt, each in enumerate(() if is_kept else tables):
+            if node.op not in each or (attempt and supports(node)):
+                continue
+            key = str(map_values(_type_of, (attempt, node.op, node.args, [*node.kwargs.items()])))
             if key not in traces:
-                traces[key] = _trace(node, table)
-            try:
+                traces[key] = _trace(node, each)
+            with contextlib.suppress(_Unusable):
                 parts, results = _instantiate(traces[key], node, ids, used)
+                parts = [x for part in parts for x in _as_view(part, supports, ids)]
                 if all(map(supports, parts)):
                     replacement = parts
                     renamed |= results
-            except _Unusable:
-                pass
+                    break
         nodes += replacement
     outputs = rename(graph.outputs)
     return dataclasses.replace(graph, nodes=tuple(needed_nodes(nodes, outputs)), outputs=outputs)
+
+
+def _as_view(node: Node, supports: Callable[[Node], bool], ids: Iterator[int]) -> list[Node]:
+    """A reshape, for a backend that has only Core ATen's `view`, which needs suitable strides."""
+    if node.op is not aten.reshape.default or supports(node):
+        return [node]
+    value, shape = node.args
+    dense = Value(next(ids), value.dtype, value.shape)
+    options = types.MappingProxyType({"memory_format": torch.contiguous_format})
+    parts = [
+        Node(aten.clone.default, (value,), options, dense),
+        Node(aten.view.default, (dense, shape), node.kwargs, node.results),
+    ]
+    return parts if all(map(supports, parts)) else [node]
+
+
+def _reporting(table: Mapping[Op, Any], errors: dict[Op, str]) -> Mapping[Op, Any]:
+    """PyTorch's own functions raise for the cases that they do not cover, and are left alone."""
+
+    def call(op: Op, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return table[op](*args, **kwargs)
+        except Exception as error:
+            if not isinstance(error, NotImplementedError):
+                errors.setdefault(op, f"{type(error).__name__}: {error}")
+            raise
+
+    def is_stock(function: Any) -> bool:
+        function = function.func if isinstance(function, functools.partial) else function
+        return str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
+
+    return {op: x if is_stock(x) else functools.partial(call, op) for op, x in table.items()}
 
 
 def _type_of(value: Any) -> Any:
@@ -73,7 +112,8 @@ def _trace(node: Node, table: Mapping[Op, Any]) -> torch.fx.Graph | None:
                 return [fill(item) for item in argument]
             return next(rest) if isinstance(argument, Value) else argument
 
-        return node.op(*map(fill, node.args), **{k: fill(v) for k, v in node.kwargs.items()})
+        args = fill(node.args)  # Before the keywords, as in `operands`.
+        return node.op(*args, **{k: fill(v) for k, v in node.kwargs.items()})
 
     # The tracer makes fake tensors of these, so their memory is never touched.
     operands = [torch.empty(value.shape, dtype=value.dtype) for value in node.operands]

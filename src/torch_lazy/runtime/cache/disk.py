@@ -5,7 +5,6 @@ be private to its user. They are disposable: any trouble costs a warning or a co
 """
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import os
@@ -20,6 +19,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy import system
 from torch_lazy.config import PACKAGE_DIR, VERSION, config
 from torch_lazy.memory import hardware
 
@@ -99,7 +99,7 @@ def reserved(key: str) -> Iterator[None]:
             byte = int.from_bytes(hashlib.sha256(key.encode()).digest()[:4])
             handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             stack.callback(os.close, handle)
-            fcntl.lockf(handle, fcntl.LOCK_EX, 1, byte)
+            system.lock_byte(handle, byte)
         yield
 
 
@@ -132,8 +132,7 @@ def _folder() -> Path:
 
 
 def _checked(folder: Path) -> Path:
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+    if not system.is_private(folder.stat()):
         raise PermissionError(
             f"others can write to {folder}, which would hold executable code; make it private "
             f"with chmod 700, or set torch_lazy.config.cache_dir"

@@ -123,6 +123,8 @@ class Job:
                 entry.seconds += self._seconds
             for position, reason in self._uncompiled:
                 self._tell_of_uncompiled(position, reason)
+            for mistake in self._compiled.plan.lowered.mistakes:
+                warnings.warn(f"backend {self.compiler.name!r}: {mistake}", stacklevel=1)
 
     def _tell_of_uncompiled(self, position: int, reason: str) -> None:
         entry = self.entry

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import torch
 
-from torch_lazy import worker
+from torch_lazy import system, worker
 from torch_lazy._torch.modes import prepare_fake_tensors_for_threads
 from torch_lazy.config import config
 
@@ -142,7 +142,7 @@ def submit(job: Job) -> None:
 
 def cores() -> int:
     """This process's share of those that it may use. torchrun says how many ranks share them."""
-    return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    return max(1, system.cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 
 
 @contextlib.contextmanager
@@ -221,4 +221,4 @@ def _forget() -> None:
     _queue = _Queue()
 
 
-os.register_at_fork(after_in_child=_forget)
+system.at_fork(after_in_child=_forget)

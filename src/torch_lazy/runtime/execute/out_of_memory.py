@@ -1,10 +1,10 @@
 """Foreseeing and recognising that memory runs out, which is no fault of a backend or the data."""
 
 import errno
-import mmap
 
 import torch
 
+from torch_lazy import system
 from torch_lazy.memory import hardware
 
 # The CPU's allocator, C++, oneDNN and XLA all raise a plain RuntimeError.
@@ -27,9 +27,4 @@ def has_room_for(nbytes: int) -> bool:
         stats = torch.cuda.memory_stats_as_nested_dict(hardware.device)
         reserved, used = (stats[x]["all"]["current"] for x in ("reserved_bytes", "allocated_bytes"))
         return bool(used + nbytes <= min(free + reserved, allowed))
-    try:
-        # No page is touched, yet every limit applies.
-        mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()
-    except OSError:
-        return False
-    return True
+    return system.could_allocate(nbytes)

@@ -38,6 +38,12 @@ NEVER_RECORDED = frozenset({
     "_pack_padded_sequence", "_histogramdd_bin_edges", "_padded_dense_to_jagged_forward",
 })  # fmt: skip
 
+ONLY_READS = frozenset({
+    "aten::nonzero", "aten::masked_select", "aten::bincount", "aten::_unique2", "aten::unique_dim",
+    "aten::unique_consecutive", "aten::repeat_interleave.Tensor",
+})  # fmt: skip
+"""Overloads that run at once, and need no cut if their operands are computed."""
+
 NO_META_KERNEL = frozenset({
     "fractional_max_pool3d_backward", "geqrf", "histogram", "multi_margin_loss_backward",
     "multilabel_margin_loss_backward",

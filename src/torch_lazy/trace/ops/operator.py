@@ -123,7 +123,8 @@ class Operator:
 
     @functools.cached_property
     def has_meta_kernel(self) -> bool:
-        return any(self.op.name() in dispatch.names_with_kernel(key) for key in _META_KEYS)
+        known = (self.op.name() in dispatch.names_with_kernel(key) for key in _META_KEYS)
+        return self.op.namespace == "torch_lazy" or any(known)
 
     @functools.cached_property
     def recordable(self) -> bool:

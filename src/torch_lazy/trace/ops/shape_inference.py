@@ -6,7 +6,6 @@ Either is skipped where the shape cache has a rule from a call with other sizes.
 """
 
 import contextlib
-import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 
+from torch_lazy import system
 from torch_lazy._torch.modes import bare_kernels, fake_tensors, no_overrides
 from torch_lazy._torch.tensors import set_lazy_bits, storage_identity
 from torch_lazy.memory import hardware
@@ -26,7 +26,7 @@ from torch_lazy.trace.storage.layout import HOST, Layout
 REAL_KERNEL_LIMIT = 1 << 18
 """Up to this many elements in all, a real kernel costs less than a meta kernel."""
 
-_MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_MEMORY_BYTES = system.memory_bytes()
 _ABOUT_DTYPES = re.compile(r"[Tt]ype|not implemented for")
 
 

@@ -1,7 +1,6 @@
 """How a tensor reads its storage, apart from the offset."""
 
 import math
-import os
 import threading
 import weakref
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from torch_lazy import system
 from torch_lazy._torch.tensors import set_lazy_bits
 from torch_lazy.graph.sizes import NotPolynomial, common_divisor
 from torch_lazy.memory import hardware
@@ -162,6 +162,6 @@ class Layout:
 _interned: "weakref.WeakValueDictionary[tuple[object, ...], Layout]" = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 # A child must not inherit the lock from a thread that it does not have.
-os.register_at_fork(
+system.at_fork(
     before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
 )

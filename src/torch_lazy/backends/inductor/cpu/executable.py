@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_lazy import native
+from torch_lazy import native, system
 from torch_lazy._torch.inductor.runtime import DATA_POINTER_FUNCTION
 from torch_lazy.backends.inductor.cpu import externs
 from torch_lazy.backends.inductor.cpu.linking import take_apart
@@ -76,7 +76,7 @@ class InductorExecutable:
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         self._runs += 1
         if self._runs == _SETTLED:
-            allocator.trim_heap()
+            system.trim_heap()
         if native.is_on and self.built.steps is not None:
             wrapper, integers, symbols = self._native
             table = integers(*inputs[len(inputs) - symbols :])

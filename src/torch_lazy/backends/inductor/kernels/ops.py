@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_lazy._torch.library import define
 from torch_lazy.backends.inductor.kernels import library
 from torch_lazy.memory import weight_cache
 
@@ -57,18 +58,12 @@ def _attended_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor
     return query.new_empty((batch, length, heads, value.shape[-1])).transpose(1, 2)
 
 
-_library = torch.library.Library("torch_lazy", "FRAGMENT")
-
-
 def _define(kernel: Callable[..., None], parameters: str, like: Callable[..., Tensor]) -> Any:
     def allocating(*args: Any) -> Tensor:
         kernel(*args, out=(out := like(*args)))
         return out
 
-    name = _library.define(f"{kernel.__name__}({parameters}) -> Tensor")
-    _library.impl(name, allocating, "CPU")
-    torch.library.register_fake(f"torch_lazy::{name}", like, lib=_library)
-    return getattr(torch.ops.torch_lazy, name).default
+    return define(f"{kernel.__name__}({parameters}) -> Tensor", allocating, like)
 
 
 GEMM = _define(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.library import define
 
 _ALIGNMENT_BYTES = 16
 
@@ -21,11 +22,8 @@ def _multiply(a: Any, b: Any, ends: Any, shape: list[int]) -> torch.Tensor:
     return aten._grouped_mm.default(_laid_out(a), _laid_out(b), ends).contiguous()
 
 
-_library = torch.library.Library("torch_lazy", "FRAGMENT")
-_library.define("multiply_groups(Tensor a, Tensor b, Tensor? ends, SymInt[] shape) -> Tensor")
-_library.impl("multiply_groups", _multiply, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "torch_lazy::multiply_groups", lambda a, b, ends, shape: a.new_empty(shape), lib=_library
+multiply_groups = define(
+    "multiply_groups(Tensor a, Tensor b, Tensor? ends, SymInt[] shape) -> Tensor",
+    _multiply,
+    lambda a, b, ends, shape: a.new_empty(shape),
 )
-
-multiply_groups = torch.ops.torch_lazy.multiply_groups.default

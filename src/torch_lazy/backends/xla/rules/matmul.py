@@ -4,11 +4,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from torch_lazy.backends.xla.dtypes import operand
 from torch_lazy.backends.xla.rules.reductions import norm
-from torch_lazy.backends.xla.rules.table import Ints, Type, computes
+from torch_lazy.backends.xla.rules.table import Ints, Type, computes, require
 
 
 @computes("mm", "bmm", "mv", "dot", "_int_mm")
@@ -36,6 +36,21 @@ def _addmm(out: Type, addend: Array, a: Array, b: Array, beta: Any, alpha: Any) 
 @computes("addbmm")
 def _addbmm(out: Type, addend: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
     return _added(addend, jnp.tensordot(a, b, ((0, 2), (0, 1))), beta, alpha)
+
+
+@computes("_grouped_mm")
+def _grouped_mm(out: Type, a: Array, b: Array, ends: Array | None, bias: Any, _: Any) -> Array:
+    """`ends` divide the rows of a, the columns of b or, if both are matrices, what is summed."""
+    require(bias is None, "no bias")
+    if ends is None:
+        return a @ b
+    sizes = jnp.diff(ends, prepend=0)
+    if a.ndim == 3:
+        return lax.ragged_dot(b.T, a.mT, sizes).T
+    if b.ndim == 3:
+        return lax.ragged_dot(a, b, sizes)
+    numbers = lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], [])
+    return lax.ragged_dot_general(a, b, sizes, numbers)
 
 
 @computes("_trilinear")
