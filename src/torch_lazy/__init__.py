@@ -6,11 +6,15 @@ from torch_lazy import metrics
 from torch_lazy.backends.base import Backend
 from torch_lazy.backends.registry import get_backend, register_backend
 from torch_lazy.config import config
+from torch_lazy.device.loader import DeviceLoader
 from torch_lazy.device.module import add_step_closure, mark_step, wait_compiles, wait_device_ops
 from torch_lazy.device.shape_functions import register_shape_function
+from torch_lazy.device.sharding import Mesh, mark_sharding
 from torch_lazy.diagnostics.report import explain
 from torch_lazy.diagnostics.strict import StrictError, strict
+from torch_lazy.exporting import export
 from torch_lazy.graph import Device, Graph, Node, Value
+from torch_lazy.graph.sharding import Sharding
 from torch_lazy.integrations import bridge as _bridge
 from torch_lazy.runtime.executor import GraphExecutor, TensorInfo, register_executor
 from torch_lazy.runtime.faults import MismatchError, MismatchWarning, UncompiledOpWarning
@@ -18,11 +22,14 @@ from torch_lazy.runtime.faults import MismatchError, MismatchWarning, Uncompiled
 __all__ = [
     "Backend",
     "Device",
+    "DeviceLoader",
     "Graph",
     "GraphExecutor",
+    "Mesh",
     "MismatchError",
     "MismatchWarning",
     "Node",
+    "Sharding",
     "StrictError",
     "TensorInfo",
     "UncompiledOpWarning",
@@ -30,7 +37,9 @@ __all__ = [
     "add_step_closure",
     "config",
     "explain",
+    "export",
     "get_backend",
+    "mark_sharding",
     "mark_step",
     "metrics",
     "register_backend",

@@ -70,6 +70,18 @@ def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+@contextlib.contextmanager
+def as_if_exporting() -> Iterator[None]:
+    """Libraries then leave out the reads with which they choose a faster way."""
+    flags = vars(torch.compiler)
+    before = {name: flags[name] for name in ("_is_compiling_flag", "_is_exporting_flag")}
+    flags.update(dict.fromkeys(before, True))
+    try:
+        yield
+    finally:
+        flags.update(before)
+
+
 def prepare_fake_tensors_for_threads() -> None:
     """Call it before a short-lived thread makes fake tensors, on a thread that will last.
 

@@ -9,6 +9,7 @@ import torch
 from torch_lazy import native
 from torch_lazy._torch.dispatch import Op
 from torch_lazy.graph import Device, Graph, Node
+from torch_lazy.graph.sharding import Sharding
 from torch_lazy.memory import hardware
 
 Executable: TypeAlias = Callable[..., Sequence[Any]]
@@ -130,6 +131,20 @@ class Backend(abc.ABC):
         """The `graph.devices` of a graph that runs on `device`, such as a mesh that holds it."""
         return [device]
 
+    # Sharding, for a backend that owns its data: override all three. See `graph.mesh`.
+
+    def open_mesh(self, size: int) -> None:
+        """Get ready for a mesh of that many devices, or raise ValueError."""
+        raise NotImplementedError(f"{type(self).__name__} has shard() but no open_mesh()")
+
+    def shard(self, data: Any, sharding: Sharding) -> Any:
+        """A CPU tensor, or this backend's data, as data that is divided in that way."""
+        raise NotImplementedError
+
+    def sharding_of(self, data: Any) -> Sharding | None:
+        """None for data that is on no mesh. Make it with `Sharding.with_spec`."""
+        return None
+
     # The disk cache: override `serialize` and `deserialize` to use it.
 
     def serialize(self, executable: Executable) -> bytes | None:
@@ -159,6 +174,10 @@ def vector_of(values: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
 def serializes(backend: Backend) -> bool:
     """Whether its executables can be stored on disk, or come from another process."""
     return type(backend).serialize is not Backend.serialize
+
+
+def shards(backend: Backend) -> bool:
+    return backend.owns_data and type(backend).shard is not Backend.shard
 
 
 class BackendUnavailable(RuntimeError):

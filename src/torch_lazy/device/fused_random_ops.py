@@ -4,6 +4,7 @@ Only the key comes from the generator. The hash is recorded as ordinary ops, so 
 users, and gives the same bits on every backend and on the interpreter.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,6 @@ import torch
 from torch_lazy._torch.dispatch import Op, aten
 from torch_lazy.memory import hardware
 from torch_lazy.trace.capture import hoisted
-from torch_lazy.trace.storage.buffer import adopt
 
 _WORD = (1 << 32) - 1
 # Chris Wellons found these by searching for 32-bit mixers. A word times either fits in an int64.
@@ -31,13 +31,9 @@ class Source:
 
     def words(self) -> torch.Tensor:
         """32 bits for each element."""
-        device, generator = self._device, self._generator
-
-        def draw_key() -> torch.Tensor:
-            key = torch.randint(_WORD, (2,), generator=generator, device=hardware.device)
-            return adopt(key, device)
-
-        start, salt = hoisted(draw_key).unbind()
+        device, options = self._device, {"generator": self._generator, "device": hardware.device}
+        draw_key = functools.partial(torch.randint, _WORD, (2,), **options)
+        start, salt = hoisted(draw_key, device, is_key=True).unbind()
         x = (torch.arange(self._shape.numel(), device=device).view(self._shape) + start) & _WORD
         x = ((x ^ (x >> 16)) * _MULTIPLIERS[0] & _WORD) ^ salt
         x = (x ^ (x >> 15)) * _MULTIPLIERS[1] & _WORD

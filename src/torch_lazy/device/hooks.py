@@ -49,7 +49,9 @@ def _nothing_pending() -> Iterator[None]:
 
 def cut_full_tape(state: DeviceState) -> None:
     with lock:
-        if site := state.tape.hints.step_site:
+        if state.is_exporting:
+            state.tape.limit = sys.maxsize
+        elif site := state.tape.hints.step_site:
             executor.cut(state, events.OPTIMIZER, site)
         elif (limit := auto_cut.next_limit(state.tape)) is not None:
             executor.cut(state, events.LONG_TAPE)

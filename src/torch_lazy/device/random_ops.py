@@ -5,7 +5,6 @@ is cut. Draws that depend on tensor values, such as `multinomial`, cut and run a
 `fused_random_ops` is the other way.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,8 +18,6 @@ from torch_lazy.device.fused_random_ops import fused
 from torch_lazy.device.kernels import hand_written, serves
 from torch_lazy.memory import hardware
 from torch_lazy.trace.capture import hoisted
-from torch_lazy.trace.device_state import states
-from torch_lazy.trace.storage.buffer import adopt
 from torch_lazy.trace.storage.layout import Layout
 
 
@@ -36,16 +33,7 @@ def _drawn(op: Op, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Ten
         return values
     # The stream that a kernel draws depends on the strides that it writes.
     layout, device = Layout.of(target), target.device
-    return _uploaded(lambda: op(layout.empty(), *args, **kwargs), device)
-
-
-def _uploaded(draw: Callable[[], torch.Tensor], device: torch.device) -> torch.Tensor:
-    def upload() -> torch.Tensor:
-        drawn = draw()
-        states[device.index].note_upload(drawn.nbytes)
-        return adopt(drawn, device)
-
-    return hoisted(upload)
+    return hoisted(lambda: op(layout.empty(), *args, **kwargs), device)
 
 
 def _fill_with_draw(op: Op) -> Kernel:
@@ -72,7 +60,7 @@ def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -
         draw = partial(
             torch.randperm, n, generator=generator, dtype=out.dtype, device=hardware.device
         )
-        return out.resize_(n).copy_(_uploaded(draw, out.device))
+        return out.resize_(n).copy_(hoisted(draw, out.device))
 
 
 @serves(aten.native_dropout.default)
@@ -84,7 +72,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
         # A GPU's own kernel draws otherwise than `bernoulli_`.
         if hardware.on_gpu and p < 1 and config.rng == "eager":
             like = Layout.of(x)
-            mask = _uploaded(lambda: torch.native_dropout(like.empty(), p, True)[1], x.device)
+            mask = hoisted(lambda: torch.native_dropout(like.empty(), p, True)[1], x.device)
             return x * mask * (1 / (1 - p)), mask
         mask = _drawn(aten.bernoulli_.float, torch.empty_like(x, dtype=torch.bool), 1 - p)
         return x * (mask.to(x.dtype) / (1 - p) if p < 1 else 0), mask

@@ -109,7 +109,9 @@ def _goes_by_layer(x: Tensor, hidden: Sequence[Tensor], weights: Sequence[Tensor
         return False
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
-    if is_transforming() or torch.is_autocast_enabled("lazy") or type(x) is not Tensor:
+    if is_transforming() or torch.compiler.is_exporting():
+        return False
+    if torch.is_autocast_enabled("lazy") or type(x) is not Tensor:
         return False
     is_plain = len(hidden) == 2 and hidden[0].shape == hidden[1].shape and x.dim() == 3
     tensors = x, *hidden, *weights

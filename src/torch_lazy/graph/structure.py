@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_lazy.graph.node import Node, Value
+from torch_lazy.graph.sharding import Sharding
 
 
 class Device(NamedTuple):
@@ -30,3 +31,9 @@ class Structure:
     """What it is compiled for: see `Backend.compilation_devices`."""
     symbols: tuple[int, ...] = ()
     """A typical value for each symbol of its sizes: see `Backend.accepts_sizes`."""
+    mesh: Sharding | None = None
+    """If it is to run on a mesh, the sharding that gives each of its devices a whole tensor."""
+    input_shardings: tuple[Sharding, ...] = ()
+    """On a mesh, how each input arrives."""
+    output_shardings: tuple[Sharding | None, ...] = ()
+    """On a mesh, how each output must be divided, or None where the backend may choose."""

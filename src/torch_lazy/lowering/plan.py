@@ -14,6 +14,7 @@ from torch_lazy.graph.sizes import NotPolynomial
 from torch_lazy.lowering import templates
 from torch_lazy.lowering.fitting import Fit, Integers
 from torch_lazy.lowering.lower import Lowered, lower
+from torch_lazy.lowering.placement import Placement, placed
 from torch_lazy.trace.program import Program
 
 
@@ -39,6 +40,7 @@ class Request:
     """How fast the interpreter is, for a `SpeedCheck`."""
     left: frozenset[int] = frozenset()
     """The positions of the instructions that the backend has failed on, and PyTorch is to run."""
+    placement: Placement | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +104,8 @@ def _lower_for(backend: Backend, request: Request, fit: Fit | None, donate: bool
     symbols = fit.symbols.examples if fit else ()
     lowered = lower(request.program, request.numbers, *profile, donate, symbols, request.left)
     device, devices = request.devices
-    graph = dataclasses.replace(lowered.graph, device=device, devices=devices)
+    graph = placed(lowered, request.placement) if request.placement else lowered.graph
+    graph = dataclasses.replace(graph, device=device, devices=devices)
     errors: dict[Op, str] = {}
     if not fit and (backend.decompositions() or backend.supported_ops() is not None):
         # Its tracer takes a second to import.

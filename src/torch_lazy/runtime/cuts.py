@@ -17,8 +17,9 @@ from torch_lazy.backends.base import Backend, BackendUnavailable
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
+from torch_lazy.lowering.placement import digest_of
 from torch_lazy.memory import allocator
-from torch_lazy.runtime import events, regions
+from torch_lazy.runtime import events, regions, sharding
 from torch_lazy.runtime.cache.graphs import Entry, GraphCache
 from torch_lazy.runtime.check import first_run
 from torch_lazy.runtime.compile import jobs, policy, selection, threads
@@ -33,7 +34,7 @@ from torch_lazy.trace.device_state import DeviceState, states
 from torch_lazy.trace.ops.operator import operator_for
 from torch_lazy.trace.run import Run
 from torch_lazy.trace.source_lines import user_line
-from torch_lazy.trace.storage.buffer import Buffer, Failure
+from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
 from torch_lazy.trace.tape import lock
 
 _Calls = list[tuple[Entry, Compiled]]
@@ -71,6 +72,8 @@ def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None
     global depth
     may_leave = cause in _NEEDS_NO_RESULT
     with lock:
+        if state.is_exporting and (may_leave or cause == events.SYNCHRONIZE):
+            return
         # It repeats if a signal's handler returns, or one or a finalizer records meanwhile.
         while state.has_pending_ops:
             if state.unfinished and state.unfinished.in_flight:
@@ -86,7 +89,10 @@ def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None
             executor_key = executor.graph_key(state.device)
             with HeldInterrupt():
                 run = state.seal()
+                placement = sharding.placement_of_run(run, backend) if sharding.is_in_use else None
+                executor_key += digest_of(placement) if placement else ""
                 entry = cache.entry_for(run.tape, executor_key, site)
+                entry.placement = placement
             events.current.seconds["recording"] += start - (run.tape.started or start)
             run.tape.started = 0.0
             afterwards = [observer(entry, run) for observer in observers]
@@ -98,7 +104,7 @@ def cut(state: DeviceState, executor: Hooks, cause: str, site: str | None = None
             _report(entry, cause, site, time.perf_counter() - start, calls)
             for finish in filter(None, afterwards):
                 finish(bool(calls))
-            for each in (entry, *(entry.schedule.regions if entry.schedule else ())):
+            for each in (entry, *(entry.schedule.entries() if entry.schedule else ())):
                 if each.trial is not None and backend is not None:
                     first_run.follow_up(each, backend, executor)
             _announce(entry, cause, site, calls)
@@ -141,14 +147,18 @@ def raise_lack_of_memory(state: DeviceState) -> None:
 
 
 def _run_somehow(entry: Entry, run: Run, backend: Backend | None, executor: Hooks) -> _Calls:
-    if backend is None:
+    if backend is None or (sharding.is_in_use and _is_set_up(entry, run)):
         _interpret(entry, run)
         return []
-    compiled = in_regions = None
+    compiled = None
+    in_regions: regions.RunInRegions | None = None
     try:
-        compiled = selection.executable_for(entry, run, backend, executor)
-        if compiled is None and regions.schedule_for(entry, run, backend):
-            in_regions = regions.RunInRegions(entry, run, backend, executor)
+        if entry.placement and regions.schedule_for(entry, run, backend):
+            in_regions = regions.ShardedRunInRegions(entry, run, backend, executor)
+        else:
+            compiled = selection.executable_for(entry, run, backend, executor)
+            if compiled is None and regions.schedule_for(entry, run, backend):
+                in_regions = regions.RunInRegions(entry, run, backend, executor)
         start = time.perf_counter()
         has_run = compiled is not None and _run(compiled, entry, run, backend, executor)
     except Warning:
@@ -167,6 +177,12 @@ def _run_somehow(entry: Entry, run: Run, backend: Backend | None, executor: Hook
     if is_one_whole_run and (entry.speed_check or entry.is_candidate):
         policy.after_run(entry, time.perf_counter() - start, _last_cut, backend, executor)
     return calls
+
+
+def _is_set_up(entry: Entry, run: Run) -> bool:
+    """Whether it may be making weights that are yet to be marked. One device must not get those."""
+    is_on_host = BackendData not in map(type, run.values.values())
+    return entry.placement is None and entry.sightings == 1 and is_on_host
 
 
 def _recover(

@@ -211,6 +211,8 @@ def read(buffer: Buffer, view: futures.View) -> torch.Tensor:
     global reads
     reads += 1
     state = states[buffer.ordinal]
+    if state.is_exporting:
+        state.refuse_in_capture()
     cuts.wait_for_run(state)
     if buffer.data is None or buffer.data is IN_FLIGHT:
         cut(state, events.VALIDATION if is_validating() else events.READ)

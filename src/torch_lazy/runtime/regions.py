@@ -8,7 +8,7 @@ from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends.base import Backend
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import allocator, hardware
-from torch_lazy.runtime import events
+from torch_lazy.runtime import events, sharding
 from torch_lazy.runtime.cache.graphs import Entry
 from torch_lazy.runtime.cache.schedule import Schedule, schedule_of
 from torch_lazy.runtime.check import first_run
@@ -26,11 +26,11 @@ from torch_lazy.trace.storage.buffer import Failure
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """What a region's executable raised."""
+    """What a region's executable, or its compile, raised."""
 
     error: Exception
     region: Entry
-    compiled: Compiled
+    compiled: Compiled | None
 
 
 def schedule_for(entry: Entry, run: Run, backend: Backend) -> Schedule | None:
@@ -47,13 +47,8 @@ class RunInRegions:
         self._schedule: Schedule = entry.schedule
         self._parts = self._schedule.parts_of(run)
         self._chosen: dict[Entry, Compiled | None] = {}
-        for region, positions in self._schedule.regions.items():
-            parts = [self._parts[i] for i in positions]
-            self._chosen[region] = selection.executable_for_region(
-                region, entry, parts, backend, executor
-            )
-            entry.misfit = entry.misfit or region.misfit
-        self._seconds = dict.fromkeys(self._chosen, 0.0)
+        self._choose()
+        self._seconds = dict.fromkeys(self._schedule.regions, 0.0)
         self._is_timed = True
         self._is_checked = False
         self.compiled_calls: list[tuple[Entry, Compiled]] = []
@@ -61,11 +56,21 @@ class RunInRegions:
         self.failure: Failure | None = None
         """The first op that failed on its data."""
 
+    def _choose(self) -> None:
+        entry = self._entry
+        for region, positions in self._schedule.regions.items():
+            parts = [self._parts[i] for i in positions]
+            self._chosen[region] = selection.executable_for_region(
+                region, entry, parts, self._backend, self._executor
+            )
+            entry.misfit = entry.misfit or region.misfit
+
     def run(self) -> bool:
         """False if a signal's handler has cut first. An interrupt may leave the run unfinished."""
         run, chosen = self._run, [*filter(None, self._chosen.values())]
         self._is_checked = any(first_run.is_due(each, self._backend) for each in chosen)
-        kind = "checking" if self._is_checked else "compiled" if chosen else "interpreted"
+        is_compiled = chosen or self._entry.placement
+        kind = "checking" if self._is_checked else "compiled" if is_compiled else "interpreted"
         with (
             events.span(kind, self._entry.number),
             HeldInterrupt() as interrupt,
@@ -129,3 +134,31 @@ class RunInRegions:
     def note_costs(self) -> None:
         if self._run.is_settled and self._is_timed and not (self._is_checked or self.failure):
             policy.after_regions(self._entry, self._seconds, self._backend, self._executor)
+
+
+class ShardedRunInRegions(RunInRegions):
+    """A call's placement is known only once the calls before it have run. It is compiled then."""
+
+    def _choose(self) -> None:
+        self._marked = sharding.marked_in(self._run)
+        self._marked |= dict(self._entry.placement.inputs)  # type: ignore[union-attr]
+
+    def _run_compiled(self, region: Entry, part: Part) -> bool:
+        backend, mesh = self._backend, self._entry.placement.mesh  # type: ignore[union-attr]
+        marked = {i: self._marked[x] for i, x in enumerate(part.slots) if x in self._marked}
+        try:
+            with part:
+                placement = sharding.placement_of(part.values, marked, mesh, backend)
+                assert placement is not None
+                region = self._schedule.placed_region(region, placement)
+                region.sightings += 1
+                compiled = selection.executable_for(region, part, backend, self._executor)
+        except Exception as error:
+            self.fault = Fault(error, region, None)
+            return False
+        self._chosen[region] = compiled
+        self._is_checked = compiled is not None and first_run.is_due(compiled, backend)
+        return super()._run_compiled(region, part)
+
+    def note_costs(self) -> None:
+        """All is compiled at first sight."""

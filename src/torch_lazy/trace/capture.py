@@ -9,11 +9,13 @@ import torch
 
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.trace import source_lines
-from torch_lazy.trace.device_state import DeviceState, NotRepeatable
+from torch_lazy.trace.device_state import DeviceState, NotRepeatable, states
 from torch_lazy.trace.program import Program
-from torch_lazy.trace.storage.buffer import Buffer, Failure, buffer_of, view_on
+from torch_lazy.trace.storage.buffer import Buffer, Failure, adopt, buffer_of, view_on
 from torch_lazy.trace.storage.layout import Layout
 from torch_lazy.trace.tape import Tape, lock
+
+_Maker = Callable[[], torch.Tensor]
 
 _NO_DATA = Failure(NotRepeatable, "it needs a tensor's values")
 
@@ -24,6 +26,10 @@ class RandomOp:
     make: Callable[[], torch.Tensor]
     state: bytes
     """The generator's, before the draw. A checkpoint's recomputation starts from the same one."""
+    draw: Callable[[], torch.Tensor]
+    """What `make` uploads."""
+    is_key: bool
+    """Whether it is the two words from which a graph computes its numbers."""
 
 
 class Capture:
@@ -46,11 +52,11 @@ class Capture:
     def _state(self) -> bytes:
         return bytes(self._rng_state().tolist())
 
-    def draw(self, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def draw(self, make: _Maker, draw: _Maker, is_key: bool) -> torch.Tensor:
         state = self._state()
         tensor = make()
         buffer_of(tensor).data = _NO_DATA
-        self.draws.append(RandomOp(tensor, make, state))
+        self.draws.append(RandomOp(tensor, make, state, draw, is_key))
         self._states_agree &= state == self._expected_state
         self._expected_state = self._state()
         return tensor
@@ -63,14 +69,20 @@ class Capture:
 _current: Capture | None = None
 
 
-def hoisted(make: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """Call `make`, which uploads a new random tensor and records nothing.
+def hoisted(draw: _Maker, device: torch.device, is_key: bool = False) -> torch.Tensor:
+    """Upload what `draw` gives: a new random tensor on the hardware.
 
-    A captured function's later calls each call `make` again, so it must hold no lazy tensor.
+    A captured function's later calls each call `draw` again, so it must hold no lazy tensor.
     """
+
+    def make() -> torch.Tensor:
+        drawn = draw()
+        states[device.index].note_upload(drawn.nbytes)
+        return adopt(drawn, device)
+
     with lock:
         if _current is not None:
-            return _current.draw(make)
+            return _current.draw(make, draw, is_key)
     return make()
 
 

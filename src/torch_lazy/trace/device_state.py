@@ -31,6 +31,8 @@ class DeviceState:
         """Results in a backend that nobody has waited for."""
         self.pending_writes: dict[Buffer, list[Any]] = {}
         """What collectives have yet to write to each buffer."""
+        self.is_exporting = False
+        """Whether a capture is of real tensors, none of which it may read."""
         self._run: Run | None = None
         self._is_capturing = False
 

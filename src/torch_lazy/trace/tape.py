@@ -45,6 +45,8 @@ class CutHints:
     """How many of the first ops were left out of the last cut, and recorded again."""
     countdown: Any = None
     """To the end of a loop's iteration."""
+    mesh: Any = None
+    """A sharding that one of its ops asks for."""
 
 
 class Tape:

@@ -18,11 +18,13 @@ from torch_lazy._torch.decompositions import functional_decompositions
 from torch_lazy._torch.dispatch import Op, overloads_of, schema_of
 from torch_lazy.backends.base import Backend, Executable, vector_of
 from torch_lazy.backends.topology import default_device
-from torch_lazy.backends.xla.dtypes import TO_JAX, TO_TORCH
+from torch_lazy.backends.xla import meshes
+from torch_lazy.backends.xla.dtypes import TO_JAX, TO_TORCH, to_numpy
 from torch_lazy.backends.xla.executable import XlaExecutable, to_stablehlo
 from torch_lazy.backends.xla.lower import can_lower, exact_numerics
 from torch_lazy.backends.xla.rules.table import RULES, rule_named
 from torch_lazy.graph import Device, Graph, Node
+from torch_lazy.graph.sharding import Sharding
 from torch_lazy.memory import hardware
 
 _COMPILER_OPTIONS: dict[str, str | bool] = {
@@ -69,15 +71,9 @@ class XlaBackend(Backend):
     def upload(self, tensor: torch.Tensor, device: Device) -> Any:
         if tensor.dtype not in TO_JAX:
             return tensor
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-        if tensor.dtype.is_floating_point and tensor.itemsize < 4:  # NumPy lacks most of these.
-            bits = torch.int16 if tensor.itemsize == 2 else torch.int8
-            array = tensor.view(bits).numpy().view(TO_JAX[tensor.dtype])
-        else:
-            array = tensor.numpy()
         # XLA shares memory that is dense and aligned, and never donates what it does not own.
         with jax.enable_x64(True):
-            return jax.device_put(array, self._devices[device], may_alias=True)
+            return jax.device_put(to_numpy(tensor), self._devices[device], may_alias=True)
 
     def upload_scalars(self, values: Sequence[Any], dtype: torch.dtype, device: Device) -> Any:
         # An executable takes a NumPy array for far less than `device_put` costs.
@@ -86,10 +82,10 @@ class XlaBackend(Backend):
     def download(self, data: Any) -> torch.Tensor:
         if not isinstance(data, jax.Array):
             return torch.as_tensor(data, device="cpu")
-        if all(each.platform == "cpu" for each in data.devices()):
+        if [each.platform for each in data.devices()] == ["cpu"]:
             # While the tensor lives, XLA copies this buffer instead of donating it.
             return from_dlpack(data.block_until_ready())
-        flat = torch.from_numpy(np.array(data).reshape(-1).view(np.uint8))
+        flat = torch.from_numpy(meshes.gathered(data).reshape(-1).view(np.uint8))
         return flat.view(TO_TORCH[data.dtype]).reshape(data.shape)
 
     def wait(self, data: Any) -> None:
@@ -117,19 +113,32 @@ class XlaBackend(Backend):
         gpus = [each for each in self._devices if each.type == "cuda"]
         return next(matches, gpus[hardware.local_rank() % len(gpus)] if gpus else self.devices()[0])
 
+    def open_mesh(self, size: int) -> None:
+        meshes.open_mesh(size, is_started="_devices" in vars(self))
+
+    def shard(self, data: Any, sharding: Sharding) -> Any:
+        if not isinstance(data, torch.Tensor):
+            return meshes.put(data, sharding)
+        return meshes.put(to_numpy(data), sharding) if data.dtype in TO_JAX else data
+
+    def sharding_of(self, data: Any) -> Sharding | None:
+        return meshes.from_jax(data.sharding) if isinstance(data, jax.Array) else None
+
     def serialize(self, executable: Executable) -> bytes | None:
         assert isinstance(executable, XlaExecutable)
+        if jax.process_count() > 1:  # A check gathers tensors, so all must check the same runs.
+            return None
         try:
             return pickle.dumps(serialize_executable.serialize(executable.compiled))
         except (ValueError, NotImplementedError):  # Not every PJRT plug-in can.
             return None
 
     def deserialize(self, payload: bytes, graph: Graph) -> Executable:
-        device = self._devices[graph.device]
+        devices = meshes.devices_of(graph.mesh) if graph.mesh else [self._devices[graph.device]]
         code, inputs, outputs = pickle.loads(payload)
         with exact_numerics():
             compiled = serialize_executable.deserialize_and_load(
-                code, inputs, outputs, backend=device.client, execution_devices=[device]
+                code, inputs, outputs, backend=devices[0].client, execution_devices=devices
             )
         return XlaExecutable(compiled, graph)
 
@@ -137,7 +146,7 @@ class XlaBackend(Backend):
         kinds = [(d.device_kind, d.client.platform_version) for d in self._devices.values()]
         flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
         versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
-        return repr((versions, kinds, flags))
+        return repr((versions, kinds, flags, jax.process_count()))
 
 
 def _host_devices() -> Sequence[Any]:

@@ -22,6 +22,15 @@ _BEYOND_E4M3 = torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).item()
 """This dtype has no infinity. XLA overflows to NaN, and recent versions of eager saturate."""
 
 
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """On the same memory."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.dtype.is_floating_point and tensor.itemsize < 4:  # NumPy lacks most of these.
+        bits = torch.int16 if tensor.itemsize == 2 else torch.int8
+        return tensor.view(bits).numpy().view(TO_JAX[tensor.dtype])
+    return tensor.numpy()
+
+
 def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 

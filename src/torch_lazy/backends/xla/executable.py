@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from torch_lazy.backends.results import NotStarted
+from torch_lazy.backends.xla import meshes
 from torch_lazy.backends.xla.lower import exact_numerics, run_nodes, type_of
 from torch_lazy.graph import Graph
 
@@ -20,19 +21,24 @@ def _output_order(graph: Graph) -> list[int]:
 
 
 def to_stablehlo(graph: Graph, device: Any) -> jax.stages.Lowered:
-    """A function that gives the outputs, then one flag if any rule has a check of its own."""
+    """A function that gives the outputs, and one flag if any rule has a check of its own."""
 
-    def lazy_graph(*inputs: Array) -> list[Array]:
+    def lazy_graph(*inputs: Array) -> tuple[list[Array], Array | None]:
         arrays = dict(zip(graph.inputs, inputs, strict=True))
         flags = run_nodes(graph.nodes, arrays)
         outputs = [arrays[graph.outputs[i]] for i in _output_order(graph)]
-        return [*outputs, functools.reduce(jnp.logical_and, flags)] if flags else outputs
+        return outputs, functools.reduce(jnp.logical_and, flags) if flags else None
 
-    place = jax.sharding.SingleDeviceSharding(device)
+    inputs: Any = jax.sharding.SingleDeviceSharding(device)
+    outputs = inputs
+    if graph.mesh:
+        inputs = tuple(map(meshes.to_jax, graph.input_shardings))
+        wanted = (graph.output_shardings[i] for i in _output_order(graph))
+        outputs = [each and meshes.to_jax(each) for each in wanted], meshes.to_jax(graph.mesh)
     function = jax.jit(
         lazy_graph,
-        in_shardings=place,
-        out_shardings=place,
+        in_shardings=inputs,
+        out_shardings=outputs,
         donate_argnums=tuple(graph.donations.values()),
         keep_unused=True,
     )
@@ -52,13 +58,13 @@ class XlaExecutable:
         # Without this, JAX would narrow the 64-bit scalars, which arrive as NumPy arrays.
         try:
             with jax.enable_x64(True):
-                results = self.compiled(*inputs)
+                results, holds = self.compiled(*inputs)
         except jax.errors.JaxRuntimeError as error:
             # XLA takes a donor away before it writes it.
             if any(isinstance(x, Array) and x.is_deleted() for x in inputs):
                 raise
             raise NotStarted(str(error)) from error
-        if len(results) > len(self._places) and not results[-1]:
+        if holds is not None and not holds:
             # The core then runs the tape with PyTorch's kernels, which raise their own error.
             raise RuntimeError("an op in this graph was given values that PyTorch rejects")
         return [results[i] for i in self._places]

@@ -41,7 +41,10 @@ def partition(graph: Graph, supports: Callable[[Node], bool]) -> list[tuple[Grap
             outputs=tuple(value for value in made if last_read.get(value, 0) > stage),
             input_strides=tuple(strides.get(x) or _contiguous(x) for x in inputs),
             donations=types.MappingProxyType({}),
+            input_shardings=(graph.mesh,) * len(inputs) if graph.mesh else (),
         )
+        if graph.mesh:  # PyTorch needs whole tensors.
+            part = dataclasses.replace(part, output_shardings=(graph.mesh,) * len(part.outputs))
         parts.append((part, stage % 2 == 0))
     return parts
 

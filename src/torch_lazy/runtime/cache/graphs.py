@@ -8,6 +8,7 @@ from typing import Any
 
 from torch_lazy import metrics
 from torch_lazy.lowering import templates
+from torch_lazy.lowering.placement import Placement
 from torch_lazy.lowering.plan import Example
 from torch_lazy.lowering.regions.outline import Outline
 from torch_lazy.runtime import events
@@ -74,6 +75,8 @@ class Entry:
         self.number = number
         """A region has that of the first graph that called it."""
         self.is_region = is_region
+        self.placement: Placement | None = None
+        """If it runs on a mesh. Its digest is then in the executor's key."""
         self.schedule: Any = None
         """Its regions, once it has run in them."""
         self.misfit: tuple[str, str] | None = None

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from torch_lazy.lowering.placement import Placement, digest_of
 from torch_lazy.lowering.regions import repeats
 from torch_lazy.lowering.regions.outline import Call, Outline
 from torch_lazy.runtime.cache.graphs import Entry, key_of, regions
@@ -38,6 +39,8 @@ class Schedule:
         moved = (instructions[x] for i, x in enumerate(outline.order) if i != x)
         self.moved_bytes = sum(x.nbytes for each in moved for x in each.signature.results)
         """What the ops that run out of their recorded order allocate."""
+        self.placed: dict[tuple[Entry, Placement], Entry] = {}
+        """On a mesh, each region is compiled for the placements that its calls prove to have."""
         self._live: set[int] = set()
         self._kept: list[Kept] = []
 
@@ -46,6 +49,20 @@ class Schedule:
         if not self._kept or run.live.keys() != self._live:
             self._live, self._kept = set(run.live), [Kept(call, run) for call, _ in self.calls]
         return list(map(Part, itertools.repeat(run), self.outline.calls, self._kept))
+
+    def entries(self) -> list[Entry]:
+        return [*self.regions, *self.placed.values()]
+
+    def placed_region(self, region: Entry, placement: Placement) -> Entry:
+        if (region, placement) not in self.placed:
+            key = region, placement
+            if (own := regions.get(key)) is None:
+                executor_key = region.family.executor_key + digest_of(placement)
+                place = region.number, region.ordinal, executor_key, region.cut_site
+                own = regions[key] = Entry(region.program, region.lines, *place, is_region=True)
+                own.placement = placement
+            self.placed[key] = own
+        return self.placed[region, placement]
 
     @functools.cached_property
     def program(self) -> Program:
@@ -64,6 +81,8 @@ def schedule_of(entry: Entry) -> Schedule | None:
 
 def _region_for(entry: Entry, positions: Sequence[int]) -> Entry:
     program, executor_key = entry.program, entry.family.executor_key
+    if entry.placement:
+        executor_key = executor_key.removesuffix(digest_of(entry.placement))
     code = encode([program.instructions[i] for i in positions], program.layouts, ())[0]
     key = key_of(code, executor_key)
     if (region := regions.get(key)) is None:

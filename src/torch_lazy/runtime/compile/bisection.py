@@ -89,6 +89,7 @@ def part_of(request: Request, positions: Positions) -> tuple[Subprogram, Request
         dead_inputs=frozenset(),
         left=frozenset(new for new, old in enumerate(positions) if old in request.left),
         examples=(),
+        placement=request.placement and request.placement._replace(inputs=(), marked=()),
     )
 
 

@@ -193,6 +193,7 @@ def request_for(entry: Entry, backend: Backend, symbolic: bool = False) -> Reque
             examples=[*others, Example(entry.integers, numbers)] if symbolic else (),
             interpreted=min(owner.compile_state.rates, default=None),
             left=left_in(entry, backend),
+            placement=entry.placement,
         )
 
 
@@ -203,7 +204,9 @@ def request_like(
     plan, graph = compiled.plan, compiled.plan.lowered.graph
     devices = graph.device, tuple(graph.devices)
     profile = plan.varying, frozenset(outputs), frozenset[int]()
-    return Request(entry.program, numbers, *profile, devices, left=plan.left)
+    return Request(
+        entry.program, numbers, *profile, devices, left=plan.left, placement=entry.placement
+    )
 
 
 def note_failure(entry: Entry, error: BaseException, prefix: str = "") -> None:

@@ -51,7 +51,8 @@ def executable_for(entry: Entry, run: Run, backend: Backend, executor: Hooks) ->
     entry.speed_check, entry.is_candidate = None, False
     if not may_run_compiled(entry, run, backend):
         return None
-    waits = waits_for(backend)
+    # The interpreter would bring all of a sharded model to the host.
+    waits = waits_for(backend) or entry.placement is not None
     _take_setting(entry, backend, executor)
     if queue.ended:
         queue.finish_ended()

@@ -25,6 +25,8 @@ class Part(Run):
         self.tape, self.errors, self.unawaited = whole.tape, whole.errors, whole.unawaited
         self.numbers = list(map(whole.numbers.__getitem__, call.numbers))
         self.live, self.values = kept.own, {}
+        self.slots = call.slots
+        """The whole run's, by its own."""
         self._whole, self._call, self._kept = whole, call, kept
 
     def __enter__(self) -> None:
@@ -40,6 +42,9 @@ class Part(Run):
             own, slots, whole.done = self.live, self._kept.slots, call.end  # type: ignore[assignment]
         whole.values.update(zip(slots, map(self.values.__getitem__, own), strict=True))
         self.values.clear()
+
+    def drop_dead(self) -> None:
+        """It has no buffers."""
 
     def settle(self) -> None:
         self.is_settled = True

@@ -14,7 +14,7 @@ from torch_lazy import native
 from torch_lazy._torch.tensors import storage_identity
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.results import NotStarted, check_results
-from torch_lazy.backends.transfer import upload
+from torch_lazy.backends.transfer import shard, upload
 from torch_lazy.graph.sizes import Size
 from torch_lazy.lowering.fitting import Integers
 from torch_lazy.lowering.plan import Plan, Request
@@ -237,12 +237,15 @@ class Compiled:
         for i in spared:
             inputs[i] = host_copy(inputs[i], self._layouts[self._input_slots[i]])
         if self._owns_data:
+            shardings = self.plan.lowered.graph.input_shardings
             for i, value in enumerate(inputs):
-                if value.__class__ is not BackendData:
-                    value = BackendData(self._name, backend, upload(backend, value, device))
-                    if i not in spared:
-                        values[self._input_slots[i]] = value
-                inputs[i] = value.data
+                is_held = value.__class__ is BackendData
+                if shardings:
+                    inputs[i] = shard(backend, value.data if is_held else value, shardings[i])
+                else:
+                    inputs[i] = value.data if is_held else upload(backend, value, device)
+                if i not in spared and not (is_held and inputs[i] is value.data):
+                    values[self._input_slots[i]] = BackendData(self._name, backend, inputs[i])
         for dtype, pick in self._vectors:
             inputs.append(backend.upload_scalars(pick(run.numbers), dtype, device))
         return inputs

@@ -10,7 +10,7 @@ from torch_lazy import metrics
 from torch_lazy._torch.dispatch import schema_of
 from torch_lazy.backends.base import Backend, Executable
 from torch_lazy.backends.results import check_results, check_type
-from torch_lazy.backends.transfer import download, upload
+from torch_lazy.backends.transfer import download, shard, upload
 from torch_lazy.graph import Graph, Value
 from torch_lazy.memory import hardware
 
@@ -49,7 +49,9 @@ class Staged:
         tensors: dict[Value, torch.Tensor] = {}
 
         def as_data(value: Value) -> Any:
-            if value not in data:
+            if mesh := self._graph.mesh:
+                data[value] = shard(backend, data.get(value, tensors.get(value)), mesh)
+            elif value not in data:
                 data[value] = upload(backend, tensors[value].contiguous(), device)
             return data[value]
 

@@ -89,14 +89,15 @@ class Buffer:
 _live: set[weakref.ref[Buffer]] = set()
 
 
+def live_buffers() -> list[Buffer]:
+    return [buffer for each in _live.copy() if (buffer := each())]
+
+
 def bytes_held(device: torch.device | None = None) -> int:
-    buffers = [each() for each in _live.copy()]
     return sum(
         each.layout.nbytes
-        for each in buffers
-        if each
-        and device in (None, each.device)
-        and isinstance(each.data, torch.Tensor | BackendData)
+        for each in live_buffers()
+        if device in (None, each.device) and isinstance(each.data, torch.Tensor | BackendData)
     )
 
 

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_lazy.backends.xla import meshes
 from torch_lazy.backends.xla.dtypes import cast, is_bool, is_complex
 from torch_lazy.backends.xla.rules.axes import along, positions, take
 from torch_lazy.backends.xla.rules.table import Ints, Rule, Type, lowers, pull_back, require
+from torch_lazy.graph.sharding import Sharding
 
 
 def _views(*names: str) -> Callable[[Rule], Rule]:
@@ -213,3 +215,8 @@ def _constant_pad(out: Type, x: Array, pad: Ints, value: Any) -> Array:
 @lowers("channel_shuffle", "native_channel_shuffle")
 def _channel_shuffle(out: Type, x: Array, groups: int) -> Array:
     return x.reshape(x.shape[0], groups, x.shape[1] // groups, -1).swapaxes(1, 2)
+
+
+@lowers("torch_lazy::shard")
+def _shard(out: Type, x: Array, sharding: str) -> Array:
+    return lax.with_sharding_constraint(x, meshes.to_jax(Sharding.from_text(sharding)))
