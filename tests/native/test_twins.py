@@ -266,3 +266,16 @@ def test_a_forked_child_finishes_what_its_parent_recorded():
     if not (child := os.fork()):
         os._exit(not torch.equal((y * y).cpu(), ramp(4).square().square()))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_masks_drawn_in_bulk_are_eagers_and_leave_the_generator_where_it_does(seed):
+    def program(device):
+        draw, results = random.Random(seed), []
+        for p in (0.1, 0.5, 0.9, 1e-3, 1 / 3, 0.0, 1.0):
+            x = torch.ones(draw.choice([26, 39, 41]), draw.choice([48, 31, 624]), device=device)
+            x = x.t() if draw.random() < 0.5 else x
+            results += torch.native_dropout(x, p, True)[1], torch.rand(draw.randrange(4))
+        return results, torch.get_rng_state()
+
+    assert_matches_eager(program)

@@ -5,11 +5,12 @@ is cut. Draws that depend on tensor values, such as `multinomial`, cut and run a
 `fused_random_ops` is the other way.
 """
 
-from functools import partial
+import functools
 from typing import Any
 
 import torch
 
+from torch_lazy import native
 from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends import topology
@@ -19,6 +20,8 @@ from torch_lazy.device.kernels import hand_written, serves
 from torch_lazy.memory import hardware
 from torch_lazy.trace.capture import hoisted
 from torch_lazy.trace.storage.layout import Layout
+
+MIN_BULK = 1024
 
 
 def generator_device(device: torch.device) -> torch.device:
@@ -33,7 +36,27 @@ def _drawn(op: Op, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Ten
         return values
     # The stream that a kernel draws depends on the strides that it writes.
     layout, device = Layout.of(target), target.device
+    if op is aten.bernoulli_.float and _suits_bulk(layout, *args, **kwargs):
+        return hoisted(lambda: native.library.fill_below(layout.empty(), float(args[0])), device)
     return hoisted(lambda: op(layout.empty(), *args, **kwargs), device)
+
+
+def _suits_bulk(layout: Layout, p: float | None = None, generator: Any = None) -> bool:
+    """Whether `native/random.h` can draw this mask. An export needs PyTorch's own op."""
+    if not native.is_on or hardware.on_gpu or torch.compiler.is_exporting():
+        return False
+    is_mask = layout.dtype is torch.bool and layout.dense and layout.numel >= MIN_BULK
+    return is_mask and p is not None and 0 <= p <= 1 and generator is None and _bulk_is_eagers()
+
+
+@functools.cache
+def _bulk_is_eagers() -> bool:
+    """Some builds of PyTorch draw masks with MKL's generator instead."""
+    state, mask = torch.get_rng_state(), torch.empty(MIN_BULK, dtype=torch.bool, device="cpu")
+    wanted = mask.clone().bernoulli_(0.5, generator=torch.Generator().set_state(state))
+    drawn = native.library.fill_below(mask, 0.5)
+    torch.set_rng_state(state)
+    return torch.equal(drawn, wanted)
 
 
 def _fill_with_draw(op: Op) -> Kernel:
@@ -57,7 +80,7 @@ hand_written.update({
 @serves(aten.randperm.generator_out)
 def _randperm(n: int, *, generator: torch.Generator | None, out: torch.Tensor) -> torch.Tensor:
     with bare_kernels(), no_overrides():
-        draw = partial(
+        draw = functools.partial(
             torch.randperm, n, generator=generator, dtype=out.dtype, device=hardware.device
         )
         return out.resize_(n).copy_(hoisted(draw, out.device))

@@ -30,7 +30,7 @@ class _Cached:
         self.due = _runs + 1
         """The run from which it counts as unchanging."""
         self.by_key: dict[Hashable, torch.Tensor | None] = {}
-        """None for one that proved too large."""
+        """None for one that proved too large, or could not be made."""
         self.nbytes = 0
 
     def clear(self) -> None:
@@ -64,7 +64,7 @@ def run_on(inputs: Sequence[Any], function: Callable[..., Any], *args: Any) -> A
 
 
 def packed(
-    tensor: torch.Tensor, key: Hashable, make: Callable[[], torch.Tensor]
+    tensor: torch.Tensor, key: Hashable, make: Callable[..., torch.Tensor | None], *args: Any
 ) -> torch.Tensor | None:
     """What `make` gives, or None unless the tensor has been unchanged since an earlier run."""
     global _bytes_kept
@@ -74,10 +74,11 @@ def packed(
     if cached is None or _runs < cached.due:
         return None
     if key not in cached.by_key and _bytes_kept + tensor.nbytes <= MAX_BYTES:
-        if (made := make()) is tensor:  # Keeping that would keep it alive.
+        if (made := make(*args)) is tensor:  # Keeping that would keep it alive.
             return made
         cached.by_key[key] = None
-        if (nbytes := bytes_of(made)) <= min(MAX_GROWTH * tensor.nbytes, MAX_BYTES - _bytes_kept):
+        room = min(MAX_GROWTH * tensor.nbytes, MAX_BYTES - _bytes_kept)
+        if made is not None and (nbytes := bytes_of(made)) <= room:
             cached.by_key[key] = made
             cached.nbytes += nbytes
             _bytes_kept += nbytes

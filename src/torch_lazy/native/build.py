@@ -19,7 +19,7 @@ from torch_lazy import system
 from torch_lazy.config import PACKAGE_DIR
 
 FLAGS = ["-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-access-control"]
-FLAGS += ["-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS"]
+FLAGS += ["-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS", "-fopenmp-simd"]
 
 _SOURCES = PACKAGE_DIR / "native"
 _TORCH = Path(torch.__file__).parent

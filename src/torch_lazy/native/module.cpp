@@ -2,6 +2,7 @@
 #include "autocast.h"
 #include "dispatch_table.h"
 #include "interpreter.h"
+#include "random.h"
 #include "recorder.h"
 #include "wrapper.h"
 
@@ -100,6 +101,17 @@ Ref vector_of(Given given) {
   return is_filled ? Ref(THPVariable_Wrap(vector)) : none();
 }
 
+// Takes a dense tensor of booleans on the CPU, and a probability.
+Ref fill_below(Given given) {
+  const auto& flags = unwrap<at::Tensor>(given.at(0));
+  double p = PyFloat_AsDouble(given.at(1));
+  {
+    NoGil no_gil;
+    draw_below(p, static_cast<bool*>(flags.mutable_data_ptr()), flags.numel());
+  }
+  return Ref::to(given[0]);
+}
+
 template <Ref (*function)(Given)>
 PyMethodDef method(const char* name) {
   auto wrapper = +[](PyObject*, PyObject* const* given, Py_ssize_t count) -> PyObject* {
@@ -115,17 +127,12 @@ PyMethodDef method(const char* name) {
 }
 
 PyMethodDef methods[] = {
-    method<connect>("connect"),
-    method<set_kernel>("set_kernel"),
-    method<forget>("forget_calls"),
-    method<give_all>("give_buffers"),
-    method<give_one>("give_buffer_to"),
-    method<run_plainly>("run_plainly"),
-    method<new_wrapper>("new_wrapper"),
-    method<run_wrapper>("run_wrapper"),
-    method<have_layouts>("have_layouts"),
-    method<vector_of>("vector_of"),
-    {},
+    method<connect>("connect"),           method<set_kernel>("set_kernel"),
+    method<forget>("forget_calls"),       method<give_all>("give_buffers"),
+    method<give_one>("give_buffer_to"),   method<run_plainly>("run_plainly"),
+    method<new_wrapper>("new_wrapper"),   method<run_wrapper>("run_wrapper"),
+    method<have_layouts>("have_layouts"), method<vector_of>("vector_of"),
+    method<fill_below>("fill_below"),     {},
 };
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,

@@ -173,6 +173,7 @@ inline Step own_step(PyObject* address, Sizes registers, PyObject* given_numbers
   struct Operand {
     char* data;
     int64_t size[kRank], step[kRank];
+    c10::ScalarType type;
   };
   using Kernel = bool(int64_t, const Operand*, const double*);
   auto* kernel = reinterpret_cast<Kernel*>(checked(PyLong_AsVoidPtr(address)));
@@ -183,7 +184,7 @@ inline Step own_step(PyObject* address, Sizes registers, PyObject* given_numbers
     for (size_t i = 0; i < registers.size(); i++) {
       const Register& x = frame.registers[registers[i]];
       if (!x.base.defined()) continue;
-      Operand& operand = operands.at(i) = {x.data(), {1, 1, 1, 1}, {}};
+      Operand& operand = operands.at(i) = {x.data(), {1, 1, 1, 1}, {}, x.dtype.toScalarType()};
       Sizes shape = frame.shape(x), stride = frame.stride(x);
       for (size_t d = 0, at = kRank - shape.size(); at < kRank; d++, at++)
         operand.size[at] = shape[d], operand.step[at] = shape[d] > 1 ? stride[d] : 0;

@@ -10,6 +10,7 @@ from helpers import LAZY, assert_matches_eager, assert_same, count, ramp, run_sc
 
 import torch_lazy
 from torch_lazy.backends.inductor.kernels import library, ops
+from torch_lazy.memory import weight_cache
 
 pytestmark = pytest.mark.skipif(not library.suits_processor(1), reason="it has no AVX2")
 
@@ -74,6 +75,37 @@ def test_a_packed_weight_changes_no_bit(rng):
         for out, panels in zip(results, (None, library.packed(weight, True)), strict=True):
             library.run("gemm", (), out, a, weight.t(), None, panels)
         assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_weight_is_read_in_16_bits_only_where_that_changes_no_bit(rng, dtype):
+    for _ in range(30):
+        inner, columns = rng.choices(SIZES[1:], k=2)
+        a, weight = torch.randn(rng.randint(1, 4), inner), torch.randn(columns, inner)
+        weight = weight.to(dtype).float()
+        copy, results = library.halved(weight, True), torch.empty(2, len(a), columns)
+        library.run("gemm", (), results[0], a, weight.t(), None, None)
+        library.run("gemm", (), results[1], a, torch.zeros_like(weight).t(), None, copy)
+        assert torch.equal(*results) and copy.itemsize == 2
+        weight[-1, -1] = 1 + 2**-20
+        assert library.halved(weight, True) is None
+
+
+def test_a_decoders_copy_in_16_bits_follows_writes_to_its_weight():
+    def program(device):
+        weight, results = ramp(128, 256).bfloat16().float().to(device), []
+        for change in (0, 0, 0, 1e-3, 0):
+            weight.add_(change) if change else None
+            torch_lazy.mark_step()
+            results.append(F.linear(ramp(1, 256).to(device), weight).cpu())
+            kept.append(weight_cache.bytes_kept())
+        return results
+
+    use("inductor")
+    torch.lazy.empty_cache()
+    kept = []
+    assert_matches_eager(program, atol=1e-4, rtol=1e-5)
+    assert kept[5:] == [0, 2 * 128 * 256, 2 * 128 * 256, 0, 0]
 
 
 def test_attention_is_right_at_every_edge_of_its_blocks(rng):

@@ -11,7 +11,7 @@ class Kernels:
     gemm = staticmethod(ops.gemm)
     attention = staticmethod(ops.attention)
     winograd = staticmethod(ops.winograd)
-    panels_of = staticmethod(ops.panels_of)
+    prepared = staticmethod(ops.prepared)
     mm = staticmethod(torch.mm)
     bmm = staticmethod(torch.bmm)
     addmm = staticmethod(torch.addmm)

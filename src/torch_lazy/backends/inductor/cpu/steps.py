@@ -16,7 +16,7 @@ import torch
 from torch_lazy._torch.dispatch import op_named, schema_of
 
 _EXTERNS = frozenset({"addmm", "baddbmm", "bmm", "convolution", "mm"})
-_PANELS_OF = ast.parse("extern_kernels.panels_of", mode="eval").body
+_PREPARED = ast.parse("extern_kernels.prepared", mode="eval").body
 _NOWHERE = 0
 """The register for a result that nothing reads. Between statements it holds no tensor."""
 
@@ -142,10 +142,10 @@ class _Translation:
                 return "check", self._operand(base), *self._geometry(shape, stride)
             case "assert_alignment", [base, ast.Constant(int(alignment)), *_]:
                 return "check alignment", self._operand(base), alignment
-            case "extern_kernels.gemm", [*factors, weight, is_transposed]:
-                packing = ast.Call(_PANELS_OF, [weight, is_transposed], [])
-                panels = weight if isinstance(weight, ast.Constant) else packing
-                return self._own_step("gemm", call, [*factors, panels], [])
+            case "extern_kernels.gemm", [a, b, bias, weight, *form]:
+                preparing = ast.Call(_PREPARED, [weight, *form], [])
+                prepared = weight if isinstance(weight, ast.Constant) else preparing
+                return self._own_step("gemm", call, [a, b, bias, prepared], [])
             case "extern_kernels.attention", [*tensors, scale, is_causal]:
                 return self._own_step("attention", call, tensors, [scale, is_causal])
         if (kinds := self._kinds.get(function)) and "f" not in kinds:

@@ -10,6 +10,7 @@ struct Product {
   Index rows, inner, columns;
   Matrix a, b, bias, c;
   Panels packed;  // All of `b`, if it has data.
+  Halved halved;
 
   Product part(Index row, Index height, Index column, Index width) const {
     return {std::min(height, rows - row),
@@ -19,7 +20,8 @@ struct Product {
             b.from(0, column),
             bias.from(row, column),
             c.from(row, column),
-            {packed.data ? packed.at(0, column) : nullptr, packed.step}};
+            {packed.data ? packed.at(0, column) : nullptr, packed.step},
+            halved};
   }
 };
 
@@ -76,7 +78,7 @@ static void in_blocks(const Product& p, float* scratch) {
 }
 
 static void on_one_thread(const Product& p, float* scratch, bool has_few_rows) {
-  if (has_few_rows) return few_rows(p.rows, p.inner, p.columns, p.a, p.b, p.bias, p.c);
+  if (has_few_rows) return few_rows(p.rows, p.inner, p.columns, p.a, p.b, p.bias, p.c, p.halved);
   in_blocks(p, scratch);
 }
 
@@ -94,7 +96,8 @@ static bool in_stretches(Index threads, const Product& p, bool has_few_rows) {
                                   p.b.from(first, 0),
                                   n ? Matrix{} : p.bias,
                                   c,
-                                  {}},
+                                  {},
+                                  p.halved},
                                  scratch, has_few_rows);
                  });
   for (Index n = 0; has_run && n < threads - 1; n++)
@@ -116,15 +119,19 @@ static Index row_parts(Index parts, Index rows, Index columns) {
   return best;
 }
 
-// The operands are c, a, b, the bias and b's panels, for c = bias + a @ b. There may be a batch.
+// The operands are c, a, b, the bias, and b's panels or its copy in 16 bits, for c = bias + a @ b.
+// There may be a batch.
 KERNEL(gemm) {
   const Operand &c = operands[0], &a = operands[1], &b = operands[2], &bias = operands[3];
   const Index batch = c.size[1], rows = c.rows(), inner = a.columns(), columns = c.columns();
+  const Operand& prepared = operands[4];
+  const bool is_packed = prepared.type == c10::kFloat;
+  const bool is_halved = !is_packed && std::equal(b.step, b.step + 4, prepared.step);
+  const Panels panels{is_packed ? prepared.data : nullptr, Panels::step_for(inner)};
+  const Halved halved{b.data, is_halved ? prepared.data : nullptr, prepared.type == c10::kBFloat16};
   auto product = [&](Index n) -> Product {
-    return {rows,           inner,
-            columns,        a.whole(0, n),
-            b.matrix(0, n), bias.matrix(0, n),
-            c.whole(0, n),  {operands[4].data, Panels::step_for(inner)}};
+    return {rows,          inner,  columns, a.whole(0, n), b.matrix(0, n), bias.matrix(0, n),
+            c.whole(0, n), panels, halved};
   };
   const Product first = product(0);
   const bool has_few_rows = suits_few_rows(rows, first.a, first.b);

@@ -19,9 +19,12 @@ MAX_THREADS_ON_INTEL = 4
 """There MKL is as fast on two cores, and is tuned for many."""
 OPERANDS, RANK = 5, 4
 WINOGRAD_PLACES = 16
+_COMPARED = 256
+"""Columns at a time, so that a comparison takes little memory."""
 
 _FILES = "operands", "vector_math", "tiles", "gemm", "attention", "winograd"
-_OPERAND = struct.Struct(f"P{2 * RANK}q")
+_OPERAND = struct.Struct(f"P{2 * RANK}qb0q")
+_SCALAR_TYPES = {torch.int32: 3, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
 _ABSENT = bytes(_OPERAND.size)
 
 _loaded: Any = None
@@ -85,7 +88,8 @@ def _described(tensor: torch.Tensor | None) -> bytes:
         return _ABSENT
     missing = RANK - tensor.dim()
     steps = (step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return _OPERAND.pack(tensor.data_ptr(), *[1] * missing, *tensor.shape, *[0] * missing, *steps)
+    geometry = *[1] * missing, *tensor.shape, *[0] * missing, *steps
+    return _OPERAND.pack(tensor.data_ptr(), *geometry, _SCALAR_TYPES[tensor.dtype])
 
 
 def packed(weight: torch.Tensor, is_transposed: bool) -> torch.Tensor:
@@ -93,6 +97,19 @@ def packed(weight: torch.Tensor, is_transposed: bool) -> torch.Tensor:
     panels = allocator.with_huge_pages(weight.new_empty(_loaded.packed_size(*b.shape)))
     run("pack", (), panels, b)
     return panels
+
+
+def halved(weight: torch.Tensor, is_transposed: bool) -> torch.Tensor | None:
+    """The right factor in 16 bits, if that changes no value: as for a model published in 16."""
+    b = weight.t() if is_transposed else weight
+    for dtype in (torch.bfloat16, torch.float16) if b.stride(0) == 1 else ():
+        # The first row settles nearly every other case.
+        if torch.equal(weight[0].to(dtype).float(), weight[0]):
+            narrow = allocator.with_huge_pages(torch.empty_like(b, dtype=dtype)).copy_(b)
+            pairs = zip(narrow.split(_COMPARED, 1), b.split(_COMPARED, 1), strict=True)
+            if all(torch.equal(x.float(), y) for x, y in pairs):
+                return narrow
+    return None
 
 
 def winograd_filter(weight: torch.Tensor) -> torch.Tensor:

@@ -32,6 +32,7 @@ struct Matrix {
 struct Operand {
   float* data;
   Index size[4], step[4];
+  c10::ScalarType type;  // Unless it is Float, `data` is to be cast.
 
   Index rows() const { return size[2]; }
   Index columns() const { return size[3]; }

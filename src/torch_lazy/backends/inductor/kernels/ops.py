@@ -14,16 +14,15 @@ from torch_lazy.memory import weight_cache
 _CHANNELS_LAST = torch.channels_last
 
 
-def gemm(a: Tensor, b: Tensor, bias: Any, weight: Any, is_transposed: bool, *, out: Tensor) -> None:
+def gemm(a: Tensor, b: Tensor, bias: Any, weight: Any, *form: bool, out: Tensor) -> None:
     """If `weight` is given, it is the input of which `b` is all, or the transpose."""
-    panels = None if weight is None else panels_of(weight, is_transposed)
-    library.run("gemm", (), out, a, b, bias, panels)
+    library.run("gemm", (), out, a, b, bias, None if weight is None else prepared(weight, *form))
 
 
-def panels_of(weight: Tensor, is_transposed: bool) -> Tensor | None:
-    """A right factor as `gemm` would pack it, if that can be kept for later runs."""
-    pack = functools.partial(library.packed, weight, is_transposed)
-    return weight_cache.packed(weight, ("panels", is_transposed), pack)
+def prepared(weight: Tensor, is_transposed: bool, has_few_rows: bool) -> Tensor | None:
+    """A right factor as `gemm` reads it fastest, if that can be kept for later runs."""
+    prepare = library.halved if has_few_rows else library.packed
+    return weight_cache.packed(weight, (prepare, is_transposed), prepare, weight, is_transposed)
 
 
 def attention(
@@ -67,7 +66,9 @@ def _define(kernel: Callable[..., None], parameters: str, like: Callable[..., Te
 
 
 GEMM = _define(
-    gemm, "Tensor a, Tensor b, Tensor? bias, Tensor? weight, bool is_transposed", _product_like
+    gemm,
+    "Tensor a, Tensor b, Tensor? bias, Tensor? weight, bool is_transposed, bool has_few_rows",
+    _product_like,
 )
 ATTENTION = _define(
     attention,

@@ -131,10 +131,40 @@ static inline void block(Index rows, Index depth, Index columns, Matrix a, Panel
                  c.from(i, 0), next);
 }
 
+// A copy of a matrix in 16 bits, with the same values and steps. There may be none.
+struct Halved {
+  const float* original;
+  const void* data;
+  bool is_bfloat;
+};
+
+// The floats at an address in the original matrix, from that or from its copy in `Half`s.
+template <class Half>
+static inline Vector load_weights(const float* at, const Halved& copy, Index count) {
+  if constexpr (std::is_same_v<Half, float>) {
+    return load(at, 1, count);
+  } else {
+    const Half* from = static_cast<const Half*>(copy.data) + (at - copy.original);
+    Half rest[LANES];
+    if (count < LANES) {
+      for (Index i = 0; i < LANES; i++) rest[i] = i < count ? from[i] : Half(0.f);
+      from = rest;
+    }
+    __builtin_prefetch(from + 32 * LINE);
+    Vector wide;
+    if constexpr (std::is_same_v<Half, at::BFloat16>)
+      at::vec::load_fp32_from_bf16(from, wide);
+    else
+      at::vec::load_fp32_from_fp16(from, wide);
+    return wide;
+  }
+}
+
 // A linear layer on a few rows, as in decoding, is bound by memory. Both factors are read along
 // their sums.
-template <int COLUMNS>
-static inline void dots(Index rows, Index inner, Matrix a, Matrix b, Matrix start, Matrix c) {
+template <int COLUMNS, class Half>
+static inline void dots(Index rows, Index inner, Matrix a, Matrix b, Halved copy, Matrix start,
+                        Matrix c) {
   for (Index i = 0; i < rows; i++) {
     Vector sums[COLUMNS];
     UNROLLED for (Vector& each : sums) each = Vector(0.f);
@@ -142,13 +172,28 @@ static inline void dots(Index rows, Index inner, Matrix a, Matrix b, Matrix star
     Index k = 0;
     for (; k + LANES <= inner; k += LANES)
       UNROLLED for (int j = 0; j < COLUMNS; j++) sums[j] =
-          fmadd(Vector::loadu(x + k), Vector::loadu(b.at(0, j) + k), sums[j]);
+          fmadd(Vector::loadu(x + k), load_weights<Half>(b.at(0, j) + k, copy, LANES), sums[j]);
     UNROLLED for (int j = 0; j < COLUMNS; j++) {
       if (Index rest = inner - k)
-        sums[j] = fmadd(Vector::loadu(x + k, rest), Vector::loadu(b.at(0, j) + k, rest), sums[j]);
+        sums[j] = fmadd(Vector::loadu(x + k, rest), load_weights<Half>(b.at(0, j) + k, copy, rest),
+                        sums[j]);
       *c.at(i, j) = start.data ? *start.at(i, j) + sum_of(sums[j]) : sum_of(sums[j]);
     }
   }
+}
+
+// A column from each quarter makes four long streams, which the processor fetches ahead.
+template <class Half>
+static void in_quarters(Index rows, Index inner, Index columns, Matrix a, Matrix b, Halved copy,
+                        Matrix start, Matrix c) {
+  Index quarter = columns / 4;
+  auto spaced = [=](Matrix x, Index j) {
+    return Matrix{x.from(0, j).data, x.row_step, x.column_step * quarter};
+  };
+  for (Index j = 0; j < quarter; j++)
+    dots<4, Half>(rows, inner, a, spaced(b, j), copy, spaced(start, j), spaced(c, j));
+  for (Index j = 4 * quarter; j < columns; j++)
+    dots<1, Half>(rows, inner, a, b.from(0, j), copy, start.from(0, j), c.from(0, j));
 }
 
 // The same for a weight that is stored the other way: `DEPTH` of its rows, added to the result's.
@@ -173,18 +218,12 @@ static bool suits_few_rows(Index rows, Matrix a, Matrix b) {
 }
 
 static void few_rows(Index rows, Index inner, Index columns, Matrix a, Matrix b, Matrix start,
-                     Matrix c) {
+                     Matrix c, Halved copy = {}) {
   if (b.row_step == 1 && a.column_step == 1) {
-    // A column from each quarter makes four long streams, which the processor fetches ahead.
-    Index quarter = columns / 4;
-    auto spaced = [=](Matrix x, Index j) {
-      return Matrix{x.from(0, j).data, x.row_step, x.column_step * quarter};
-    };
-    for (Index j = 0; j < quarter; j++)
-      dots<4>(rows, inner, a, spaced(b, j), spaced(start, j), spaced(c, j));
-    for (Index j = 4 * quarter; j < columns; j++)
-      dots<1>(rows, inner, a, b.from(0, j), start.from(0, j), c.from(0, j));
-    return;
+    auto* multiply = !copy.data       ? in_quarters<float>
+                     : copy.is_bfloat ? in_quarters<at::BFloat16>
+                                      : in_quarters<at::Half>;
+    return multiply(rows, inner, columns, a, b, copy, start, c);
   }
   for (Index k = 0, depth; k < inner; k += depth) {
     depth = k + 8 <= inner ? 8 : 1;

@@ -11,7 +11,8 @@ namespace quick {
     return x.name();     \
   }
 AS_PYTORCH(erf)
-AS_PYTORCH(exp) AS_PYTORCH(log) AS_PYTORCH(tanh)
+AS_PYTORCH(exp)
+AS_PYTORCH(log) AS_PYTORCH(tanh)
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #define INLINE inline __attribute__((always_inline))

@@ -31,7 +31,7 @@ def with_own_kernels(graph: Graph) -> Graph:
         is_plain = all(x.dtype is torch.float32 and 0 not in x.shape for x in node.operands)
         if is_plain and node.op in _MATMULS and not node.kwargs:
             bias, left, right = (None, *node.args)[-3:]
-            node = Node(ops.GEMM, (left, right, bias, None, False), {}, node.results)
+            node = Node(ops.GEMM, (left, right, bias, None, False, False), {}, node.results)
         elif is_plain and node.op is CPU_FLASH_ATTENTION:
             node = _attention(node, read) or node
         elif is_plain and node.op is aten.convolution.default and _suits_winograd(node, graph):

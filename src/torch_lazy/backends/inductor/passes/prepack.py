@@ -19,7 +19,7 @@ from torch_lazy.memory import weight_cache
 
 MIN_ELEMENTS = 1 << 14
 FEW_ROWS = 4
-"""`gemm` packs nothing for this many."""
+"""For this many, `gemm` packs nothing, and takes as long as reading the weight does."""
 
 _NARROW = (torch.bfloat16, torch.float16)
 _CHANNELS_LAST = torch.channels_last
@@ -94,17 +94,18 @@ def with_weights_prepared(graph: Graph) -> Graph:
     spoilt = {weights[x].source for x in others if x in weights}
     b = Builder.rewriting(graph)
     for node in graph.nodes:
-        if node.op is GEMM and _packs(node, weights, graph.symbols):
-            node = Node(GEMM, (*node.args[:3], *weights[node.args[1]]), {}, node.results)
+        if node.op is GEMM and node.args[1] in weights:
+            node = _with_weight(node, weights[node.args[1]], graph.symbols)
         weight = users.get(node)
         b.keep(node if weight is None or weight.source in spoilt else _prepared(b, node, weight))
     return b.rewritten(graph)
 
 
-def _packs(node: Node, weights: dict[Value, _Weight], symbols: Any) -> bool:
-    left, right = (sizes_at(each.shape, symbols) for each in node.args[:2])
-    is_large = len(right) == 2 and left[0] > FEW_ROWS and math.prod(right) >= MIN_ELEMENTS
-    return is_large and node.args[1] in weights
+def _with_weight(gemm: Node, weight: _Weight, symbols: Any) -> Node:
+    left, right = (sizes_at(each.shape, symbols) for each in gemm.args[:2])
+    if len(right) != 2 or math.prod(right) < MIN_ELEMENTS:
+        return gemm
+    return Node(GEMM, (*gemm.args[:3], *weight, left[0] <= FEW_ROWS), {}, gemm.results)
 
 
 def _counts(node: Node, operand: Value, weight: _Weight) -> bool:
