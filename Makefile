@@ -76,6 +76,8 @@ bench: .venv/has-dev
 	$(BIN)/python benchmarks/recording.py
 	$(BIN)/python benchmarks/host_bound.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/changing_shapes.py
+	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/ddp.py
 
 # Two ranks under torchrun, and on each compiler.

@@ -79,6 +79,17 @@ def test_the_peak_counts_results_that_die_within_a_graph():
     assert torch.lazy.get_device_name() == torch.cpu.get_capabilities()["cpu_name"]
 
 
+def test_the_first_question_about_peak_memory_covers_earlier_graphs():
+    run_script(
+        """
+        import torch, torch_lazy
+
+        torch.ones(1000).to("lazy").exp().sin().sum().item()
+        assert torch.lazy.max_memory_allocated() == 2 * 4000
+        """
+    )
+
+
 def test_scripted_optimizers_and_traced_generators_are_unchanged():
     run_script(
         """
