@@ -101,3 +101,11 @@ def test_one_compile_serves_an_lstm_of_any_length():
 
     assert_matches_eager(lambda device: [*program(device)])
     assert (count("BackendCompile"), count("ExecuteCompiled")) == (1, 3)
+
+
+def test_an_lstm_too_large_for_placeholders_matches_eager():
+    def program(device):
+        layer = nn.LSTM(128, 128).to(device)
+        return with_gradients(layer, layer(torch.randn(24, 16, 128).to(device)))
+
+    assert_matches_eager(program)

@@ -152,6 +152,8 @@ def _run_on_placeholders(
 
 def _check_dtypes(signature: Signature, numbers: Sequence[Any]) -> None:
     """Meta kernels accept dtypes that real ones lack, so try the real one on a miniature."""
+    if signature.operator.op.namespace == "torch_lazy":
+        return  # Our callers check these, and a miniature's workspace would be too small.
     parameters = signature.operator.parameters
     sizes = [each.name for each in parameters if "int" in each.type and "dim" not in each.name]
     # With other size arguments the miniature would be inconsistent, which not all kernels check.
