@@ -59,3 +59,17 @@ def test_a_mask_that_does_not_fit_raises_as_in_eager(attempt):
             attempt(ramp(4).to(device), torch.tensor([True, True, False, True]).to(device))
         errors.append((caught.type, str(caught.value)))
     assert errors[0] == errors[1]
+
+
+def test_comparing_computed_tensors_cuts_nothing_unless_they_are_being_written(backend):
+    def program(device):
+        choice, x = torch.tensor([[0, 2], [1, 2]]).to(device), ramp(2, 2).to(device)
+        y = x.exp()
+        seen = [(choice.t()[1] == 2).nonzero(), y[choice > 0], bool(choice[1, 0] < choice[0, 1])]
+        kept = x.t() >= choice
+        seen += [kept[1].nonzero(), kept]
+        assert device == CPU or not cuts()
+        choice.add_(1)
+        return seen, (choice == 2).nonzero(), (y > 1).nonzero()
+
+    assert_matches_eager(program)

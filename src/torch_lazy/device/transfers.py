@@ -11,6 +11,7 @@ from torch_lazy.backends import topology
 from torch_lazy.device.kernels import hand_written, recorder_for, serves, twins
 from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import hardware_view
+from torch_lazy.runtime.peek import peek
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import adopt, is_lazy
 from torch_lazy.trace.storage.layout import HOST, Layout
@@ -67,7 +68,8 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
 @serves(aten._local_scalar_dense.default)
 def _item(tensor: torch.Tensor) -> Any:
     with lock, bare_kernels(), no_overrides():
-        return aten._local_scalar_dense.default(hardware_view(tensor))
+        peeked = peek(tensor)
+        return aten._local_scalar_dense.default(hardware_view(tensor) if peeked is None else peeked)
 
 
 @serves(aten._has_compatible_shallow_copy_type.default)

@@ -12,6 +12,7 @@ from torch_lazy._torch.tensors import set_view, storage_identity
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import hardware
 from torch_lazy.runtime import events, executor
+from torch_lazy.runtime.peek import peek
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.ops import op_tables
 from torch_lazy.trace.ops.operator import Operator
@@ -33,6 +34,8 @@ def look_at(tensor: torch.Tensor, kernel: Callable[[torch.Tensor], Any], name: s
     buffer = buffer_of(tensor)
     if buffer.data is not None:
         return kernel(hardware_view(tensor))
+    if (peeked := peek(tensor)) is not None:
+        return kernel(peeked)
     executor.cut(states[buffer.ordinal], name)
     start = time.perf_counter()
     result = kernel(hardware_view(tensor))
@@ -63,7 +66,10 @@ def run_now(operator: Operator, arguments: Sequence[Any]) -> Any:
         if not is_lazy(value):
             return value
         layout, offset = view = Layout.of(value), int(value.storage_offset())
-        if operator.op.name() in op_tables.ONLY_READS and buffer_of(value).data is not None:
+        only_reads = operator.op.name() in op_tables.ONLY_READS
+        if only_reads and (peeked := peek(value)) is not None:
+            return peeked
+        if only_reads and buffer_of(value).data is not None:
             data = executor.read(buffer_of(value), view)
         else:
             data = executor.for_write(buffer_of(value), view, name, on_host=writes)

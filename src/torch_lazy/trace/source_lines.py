@@ -26,12 +26,14 @@ UNKNOWN = "<unknown>:0"
 class Branch:
     """One op in the tree. Most have one successor, which is found without a dictionary."""
 
-    __slots__ = ("latest", "line", "others", "signature")
+    __slots__ = ("latest", "line", "others", "shares", "signature")
 
     def __init__(self, signature: Any = None, line: str = UNKNOWN) -> None:
         self.signature = signature
         """The one that led here last."""
         self.line = line
+        self.shares = 0
+        """How many calls of other sizes have proved to be on this line. Two vouch for the rest."""
         self.latest: Branch | None = None
         """The successor that was taken last."""
         self.others: dict[Any, Branch] | None = None
@@ -101,9 +103,11 @@ def turn(branch: Branch, signature: Any, line: str | None = None) -> Branch:
     found, latest = branch.find(signature), branch.latest
     if found is None:
         _branches += 1
-        line = line or user_line()
-        if latest and latest.line == line and latest.signature.operator is signature.operator:
+        is_alike = latest is not None and latest.signature.operator is signature.operator
+        line = line or (latest.line if latest and is_alike and latest.shares > 1 else user_line())
+        if latest and is_alike and latest.line == line:
             found = latest
+            latest.shares += 1
         else:
             found = Branch(signature, line)
         if latest or branch.others:

@@ -24,6 +24,9 @@ MAX_LENGTH = 60_000
 MAX_UPLOADED_BYTES = 256 << 20
 """Nor with the uploads and random draws that the tape holds on to."""
 
+_LOOKED_BACK = 24
+"""Enough for two ops."""
+
 _NO_LINES = source_lines.Branch()
 
 lock = threading.RLock()
@@ -105,6 +108,19 @@ class Tape:
         """Each entry since the tape had that length, and the length that it had before it."""
         items = enumerate(self._code[start:], start)
         return ((i, x) for i, x in items if x.__class__ is not int and x.__class__ is not Layout)
+
+    def last_op_making(
+        self, buffer: Buffer
+    ) -> tuple[Signature, list[Buffer | None], list[Any]] | None:
+        """The last op, if it makes that and follows others; its live operands, and its numbers."""
+        entries = [*self.ops(max(0, self.length - _LOOKED_BACK))]
+        if len(entries) < 2 or buffer.slot != self._slots - 1:
+            return None
+        start, last = entries[-1]
+        if not isinstance(last, Signature) or len(last.results) != 1:
+            return None
+        held = map(self._buffers.get, self._code[start + 1 :])
+        return last, [x and x() for x in held], self.numbers[-len(last.operands) :]
 
     def append(
         self,
