@@ -3,14 +3,17 @@
 import copy
 import io
 import re
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAZY, assert_same, count, fallbacks, ramp, use
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
+from torch_lazy._torch.cuda_attention import OPS
 from torch_lazy.backends.inductor.cuda.cuda_graphs import (
     BYTES_PER_LAUNCH,
     MAX_CAPTURES,
@@ -18,28 +21,35 @@ from torch_lazy.backends.inductor.cuda.cuda_graphs import (
     Replayed,
 )
 from torch_lazy.backends.inductor.cuda.executable import Module
-from torch_lazy.memory import hardware
+from torch_lazy.memory import graph_pool, hardware
 from torch_lazy.runtime import cuts
+from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import buffer_of
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
 @pytest.fixture(autouse=True)
-def gpu(request):
+def gpu():
     torch.backends.cudnn.allow_tf32 = False
     torch.empty(0).to("lazy")
     assert hardware.device == torch.device("cuda", torch.cuda.current_device())
     yield hardware.device
     # No kernel has asserted. On a real GPU, that would make every later call raise.
     torch.cuda.synchronize()
-    if simulated := request.config.pluginmanager.get_plugin("simulated_gpu"):
-        asserts, simulated.state.asserts = simulated.state.asserts, []
+    if simulated:
+        asserts, simulated.asserts, simulated.calls = simulated.asserts, [], []
         assert not asserts
 
 
-# Only a real GPU can run Triton's kernels.
+simulated = getattr(sys.modules.get("simulated_gpu"), "state", None)
+needs_simulation = pytest.mark.skipif(not simulated, reason="only the simulated GPU can show it")
 COMPILERS = ["inductor"] if torch.backends.cuda.is_built() else []
+KERNELS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 @pytest.fixture(params=["interpreter", "checking", "torchscript", *COMPILERS])
@@ -94,22 +104,28 @@ def test_training_matches_the_cpu(name):
 
 
 @pytest.mark.parametrize(
-    ("build", "x"),
+    ("build", "x", "kernel"),
     [
-        (lambda: torch.nn.LSTM(4, 4), ramp(3, 2, 4)),
-        (lambda: torch.nn.GRU(4, 4), ramp(3, 2, 4)),
-        (lambda: torch.nn.GroupNorm(2, 4), ramp(2, 3, 3, 4).permute(0, 3, 1, 2)),
+        (lambda: torch.nn.LSTM(4, 4, 2, bidirectional=True), ramp(3, 2, 4), "_cudnn_rnn"),
+        (lambda: torch.nn.LSTM(4, 3, bias=False), ramp(3, 2, 4), "_cudnn_rnn"),
+        (lambda: torch.nn.GRU(4, 4), ramp(3, 2, 4), None),
+        (lambda: torch.nn.GroupNorm(2, 4), ramp(2, 3, 3, 4).permute(0, 3, 1, 2), None),
+        (lambda: torch.nn.BatchNorm2d(4), ramp(2, 3, 3, 4).permute(0, 3, 1, 2), "cudnn_batch_norm"),
+        (lambda: torch.nn.BatchNorm1d(4, affine=False), ramp(2, 4, 3), None),
     ],
 )
-def test_layers_whose_kernels_depend_on_the_device(build, x, backend):
+def test_layers_whose_kernels_depend_on_the_device(build, x, kernel, backend):
     def results(layer, x):
         output = layer(x := x.detach().requires_grad_())[0]
-        return output, torch.autograd.grad(output.square().sum(), [x, *layer.parameters()])
+        grads = torch.autograd.grad(output.sin().sum(), [x, *layer.parameters()])
+        return output, grads, [*layer.buffers()]
 
     layer = build()
-    expected = results(layer, x)
-    assert_same(results(layer.to("lazy"), x.to("lazy")), expected, **CLOSE)
+    twin = copy.deepcopy(layer).to("lazy")
+    assert_same(results(twin, x.to("lazy")), results(layer, x), **CLOSE)
     assert not fallbacks()
+    if simulated and kernel and backend == "interpreter":
+        assert {kernel, f"{kernel}_backward"} <= set(simulated.calls)
 
 
 def test_draws_are_eagers_on_the_gpu(gpu):
@@ -153,33 +169,95 @@ def test_a_bad_index_raises_and_the_gpu_survives(bad, backend):
 
 
 @pytest.mark.parametrize(
-    ("key_heads", "options"),
+    ("kernel", "key_heads", "width", "options"),
     [
-        (4, {"is_causal": True}),
-        (2, {"enable_gqa": True, "scale": 0.3}),
-        (4, {"attn_mask": ramp(2, 1, 5, 5) > -1}),
-        (4, {"attn_mask": ramp(5, 5).t()}),
+        ("flash", 4, 12, {"is_causal": True}),
+        ("flash", 2, 16, {"enable_gqa": True, "scale": 0.3}),
+        ("cudnn", 2, 64, {"enable_gqa": True, "is_causal": True}),
+        ("cudnn", 4, 64, {"attn_mask": ramp(2, 1, 5, 5) > -1}),
+        ("efficient", 4, 8, {"is_causal": True}),
+        ("efficient", 4, 8, {"attn_mask": ramp(2, 1, 5, 5) > -1}),
+        ("efficient", 4, 8, {"attn_mask": ramp(5, 5).requires_grad_()}),
     ],
 )
-def test_attention_is_fused(key_heads, options, backend):
-    def results(device):
-        inputs = [(ramp(2, n, 5, 8) + n).to(device).requires_grad_() for n in (4, *[key_heads] * 2)]
-        placed = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
-        output = F.scaled_dot_product_attention(*inputs, **placed)
+def test_attention_takes_the_kernel_that_is_asked_for(kernel, key_heads, width, options, backend):
+    def results(device, dtype):
+        def placed(x):
+            y = x.detach().to(device, dtype if x.is_floating_point() else None)
+            return y.requires_grad_(x.requires_grad)
+
+        query = ramp(2, 5, 4, width).sin().transpose(1, 2).requires_grad_()
+        others = ((ramp(2, key_heads, 5, width) * n).cos().requires_grad_() for n in (3, 7))
+        inputs = [*map(placed, (query, *others))]
+        named = {k: placed(v) if torch.is_tensor(v) else v for k, v in options.items()}
+        output = F.scaled_dot_product_attention(*inputs, **named)
         torch_lazy.mark_step()
-        return output, torch.autograd.grad(output.sin().sum(), inputs)
+        inputs += [x for x in named.values() if getattr(x, "requires_grad", False)]
+        return [x.float() for x in (output, *torch.autograd.grad(output.sin().sum(), inputs))]
 
-    assert_same(results("lazy"), results("cpu"), rtol=1e-3, atol=1e-3)
-    assert count("lazy::_scaled_dot_product_efficient_attention") == 1
-    assert count("lazy::_scaled_dot_product_efficient_attention_backward") == 1
+    wanted = results("cpu", torch.float32)
+    with sdpa_kernel(KERNELS[kernel]):
+        assert_same(results("lazy", torch.float16), wanted, rtol=0.02, atol=0.02)
+    assert count("lazy::gpu_attention") == count("lazy::gpu_attention_backward") == 1
     assert not fallbacks()
+    assert not simulated or all(kernel in each for each in simulated.calls)
 
 
-def test_attention_with_dropout_is_not_fused():
-    x = ramp(1, 2, 4, 8).to("lazy")
-    dropped, whole = (F.scaled_dot_product_attention(x, x, x, dropout_p=p) for p in (0.5, 0.0))
-    assert not dropped.allclose(whole)
-    assert count("lazy::_scaled_dot_product_efficient_attention") == 1
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_attentions_dropout_is_eagers_and_the_same_in_both_passes(kernel, backend, gpu):
+    def attend(query, value):
+        if query.is_cuda and simulated:  # Its eager knows only the unfused form.
+            own = () if kernel == "flash" else (None, False)
+            return OPS[kernel][0](query, query, value, *own, 0.5)[0]
+        with sdpa_kernel(KERNELS[kernel]):
+            return F.scaled_dot_product_attention(query, query, value, dropout_p=0.5)
+
+    def results(query, value):
+        torch.lazy.manual_seed(3)
+        return attend(query, value), attend(query, value), torch.rand(4, device=query.device)
+
+    query, value = (ramp(1, 2, 16, 64).mul(n).sin().half() for n in (0.1, 50))
+    wanted = results(query.to(gpu), value.to(gpu))
+    query, value = query.to(LAZY), value.to(LAZY).requires_grad_()
+    first, second, drawn = results(query, value)
+    # The result is linear in the values, with the weights that dropout left.
+    for_value = torch.autograd.grad(first, value, first.detach())[0]
+    assert count("CachedCompile") + count("UncachedCompile") == 0
+    assert_same((first, second, drawn), wanted, rtol=0.01, atol=0.01)
+    assert_same((for_value.float() * value).sum(), first.float().square().sum(), rtol=0.01, atol=0)
+    assert not first.allclose(second)
+
+
+def test_attention_through_the_bridge_draws_anew_in_each_call():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).float().sin()
+
+    def results(function):
+        torch.lazy.manual_seed(3)
+        x = ramp(1, 2, 16, 64).sin().half().to(LAZY).requires_grad_()
+        return [(y := function(x), torch.autograd.grad(y.sum(), x)) for _ in range(3)]
+
+    use("interpreter")
+    assert_same(
+        results(torch.compile(attend, backend="lazy")), results(attend), rtol=0.01, atol=0.01
+    )
+    assert count("BridgeEntry")
+
+
+def test_a_step_may_hold_more_masks_than_on_the_cpu():
+    use("interpreter")
+    x = torch.ones(3, device=LAZY) + 1
+    states[x.device.index].note_upload(300 << 20)
+    assert states[x.device.index].tape.limit
+
+
+@needs_simulation
+def test_events_and_streams_wait_for_downloads():
+    stream = torch.lazy.current_stream()
+    for each in (stream, stream.record_event()):
+        before = simulated.waits
+        each.synchronize()
+        assert simulated.waits == before + 1
 
 
 def test_autocast_gives_cudas_dtypes(gpu):
@@ -260,6 +338,43 @@ def test_a_function_is_not_captured_if_copying_its_results_costs_more_than_launc
     assert [replayed([large])[0][-1].item() for _ in range(5)] == [1] * 5 and len(calls) == 5
 
 
+def captured(gpu):
+    """A function that has a CUDA graph, and a list that grows whenever its Python runs."""
+    calls = []
+    replayed = Replayed(lambda inputs: calls.append(None) or [inputs[0] + 1], (), launches=1)
+    batches = [torch.full((3,), float(i), device=gpu) for i in range(WARM_UP_RUNS + 1)]
+    for each in batches:
+        replayed([each])
+    assert replayed in graph_pool.holders
+    calls.clear()
+    return replayed, calls
+
+
+def test_a_graph_captured_for_inference_is_replayed_outside_it(gpu):
+    with torch.inference_mode():
+        replayed, calls = captured(gpu)
+    assert replayed([torch.ones(3, device=gpu)])[0].tolist() == [2] * 3 and not calls
+
+
+def test_empty_cache_drops_cuda_graphs_and_they_come_back(gpu):
+    (replayed, _), x = captured(gpu), torch.ones(3, device=gpu)
+    for _ in range(MAX_CAPTURES + 1):
+        torch.lazy.empty_cache()
+        assert not graph_pool.holders
+        assert [replayed([x])[0].tolist() for _ in range(WARM_UP_RUNS + 1)][-1] == [2] * 3
+        assert replayed in graph_pool.holders
+
+
+@needs_simulation
+@pytest.mark.parametrize(("free_bytes", "is_kept"), [(1 << 30, True), (1 << 10, False)])
+def test_cuda_graphs_give_way_to_a_run_that_needs_room(free_bytes, is_kept, gpu, monkeypatch):
+    use("interpreter")
+    replayed, _ = captured(gpu)
+    monkeypatch.setattr(simulated, "free_bytes", free_bytes)
+    assert torch.ones(1000, device=LAZY).sum().item() == 1000
+    assert (replayed in graph_pool.holders) is is_kept
+
+
 def test_capturing_stops_if_inputs_keep_starting_to_move(gpu):
     replayed = Replayed(lambda inputs: [sum(inputs)], written=(), launches=2)
     count = WARM_UP_RUNS + MAX_CAPTURES + 2
@@ -282,21 +397,43 @@ def test_code_that_may_wait_for_the_gpu_is_not_captured(line, can_be_captured):
     assert Module(line, {}, "True", {}, {}).can_be_captured is can_be_captured
 
 
-def test_inductors_module_is_loaded_from_the_disk_and_replayed(gpu, monkeypatch):
-    """The module is a stand-in, in the form of Inductor's, so that no Triton is needed."""
-    source = "def call(args):\n    args[1].add_(args[0] * scale)\n    return (args[1].sum(),)\n"
+def test_a_custom_op_is_not_captured(gpu, monkeypatch):
+    calls = []
 
-    def build(graph):
-        return Module(f"{source}# kernel.run()", {"scale": torch.tensor(2.0)}, "True", {0: 1}, {})
+    @torch.library.custom_op("cuda_cases::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x + 1
 
-    monkeypatch.setattr("torch_lazy.backends.inductor.backend._build", build)
+    torch_lazy.register_shape_function("cuda_cases::counted", torch.empty_like)
+    source = "import torch\ndef call(args):\n    return [torch.ops.cuda_cases.counted(*args)] * 2\n"
+    generating(f"{source}# kernel.run()", monkeypatch)
+    assert [counted(torch.ones(()).to(LAZY)).item() for _ in range(6)] == [2] * 6
+    assert len(calls) == count("ExecuteCompiled") == 6
+
+
+def generating(source, monkeypatch, **constants):
+    """Have Inductor give a stand-in module, so that no Triton is needed."""
+    from torch_lazy._torch.inductor.codegen import Code
+
+    code = Code(source, constants, "True")
+    monkeypatch.setattr("torch_lazy.backends.inductor.backend._generate", lambda graph: code)
     use("inductor")
+
+
+def test_inductors_module_is_loaded_from_the_disk_while_triton_has_its_kernels(gpu, monkeypatch):
+    from torch_lazy._torch.inductor.codegen import triton_cache
+
+    source = "def call(args):\n    args[1].add_(args[0] * scale)\n    return (args[1].sum(),)\n"
+    generating(f"{source}# kernel.run()", monkeypatch, scale=torch.tensor(2.0).to(gpu))
     weight = torch.zeros(3).to("lazy")
-    for step in range(1, 7):
-        if step == 2:
+    for step in range(1, 8):
+        if step in (2, 7):
             cuts.cache.clear()
+        for receipt in triton_cache().glob("*.torch_lazy") if step == 7 else ():
+            receipt.unlink()
         batch = torch.ones(3).to("lazy")
         total = weight.add_(batch + batch).sum()
         assert total.item() == 6 * step
-    assert (count("BackendCompile"), count("DiskCacheHit"), count("ExecuteCompiled")) == (1, 1, 6)
-    assert_same(weight, torch.full((3,), 12.0))
+    assert (count("BackendCompile"), count("DiskCacheHit"), count("ExecuteCompiled")) == (2, 1, 7)
+    assert_same(weight, torch.full((3,), 14.0))

@@ -52,6 +52,28 @@ def test_asking_for_a_gpu_where_there_is_none():
 
 
 @simulated
+def test_ranks_share_an_executable_and_each_runs_it_on_its_own_gpu(monkeypatch, tmp_path):
+    monkeypatch.chdir(SUPPORT)
+    script = """
+        import os, simulated_gpu, torch, torch_lazy
+        from torch_lazy._torch.inductor.codegen import Code
+        from torch_lazy.backends.inductor import backend
+
+        source = "import torch\\ndef call(args): return [torch.ones(2, device='cuda:{}') * 2]"
+        backend._generate = lambda graph: Code(source.format(graph.device.ordinal), {}, "True")
+        torch_lazy.config.compile, torch_lazy.config.device_type = "blocking", "cuda"
+        x, rank = torch.ones(2, device="lazy") * 2, int(os.environ["LOCAL_RANK"])
+        torch_lazy.mark_step()
+        assert torch_lazy.metrics.counter_value(["BackendCompile", "DiskCacheHit"][rank]) == 1
+        torch_lazy.config.backend = "interpreter"
+        assert (x + torch.ones(2).to("lazy")).tolist() == [3, 3]
+        """
+    for rank in "01":
+        options = {"TORCH_LAZY_CACHE_DIR": str(tmp_path), "TORCH_LAZY_CHECK": "off"}
+        run_script(script, LOCAL_RANK=rank, TORCH_LAZY_BACKEND="inductor", **options)
+
+
+@simulated
 def test_the_gpu_that_the_script_chose_comes_before_its_rank(monkeypatch):
     monkeypatch.chdir(SUPPORT)
     run_script(

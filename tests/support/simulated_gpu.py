@@ -1,4 +1,4 @@
-"""A pytest plug-in that gives a CPU-only build of PyTorch two "cuda" devices.
+"""A pytest plug-in that gives PyTorch two "cuda" devices on a machine that has none.
 
 Their tensors are plain ones on the CUDA dispatch key, and their kernels are the CPU's. Like real
 ones they refuse to mix with other devices, draw from a generator of their own, and remember a bad
@@ -10,8 +10,10 @@ import ctypes
 import functools
 import re
 import types
+import warnings
 from pathlib import Path
 
+import simulated_kernels
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -19,8 +21,9 @@ aten = torch.ops.aten
 _C = torch._C
 _library = torch.library.Library("aten", "IMPL")
 
-state = types.SimpleNamespace(current=None, asserts=[], waits=0, capture=None, replays=0)
-generator = torch.Generator()
+state = types.SimpleNamespace(current=None, asserts=[], waits=0, capture=None, replays=0, calls=[])
+state.free_bytes = TOTAL_BYTES = 80 << 30
+generator = simulated_kernels.generator
 
 _MIXES_DEVICES = re.compile(r"aten::(copy_?|_to_copy|_?(unsafe_)?index(_put.*)?|_ctc_loss.*)(\.|$)")
 _METADATA = re.compile(r"aten::(set_|is_set_to|_unsafe_view|unsafe_split|is_pinned|resize_as_)")
@@ -80,20 +83,23 @@ def _on_host(x):
 @contextlib.contextmanager
 def _own_generator():
     cpu_state = torch.get_rng_state()
-    torch.set_rng_state(generator.get_state())
+    torch.default_generator.manual_seed(hash(generator.take(4)) % 2**63)
     try:
         yield
     finally:
-        generator.set_state(torch.get_rng_state())
         torch.set_rng_state(cpu_state)
 
 
 def _run(name, function, *args, **kwargs):
     op = _op(name)
+    draws = torch.Tag.nondeterministic_seeded in op.tags and function is None
+    if function is not None:
+        state.calls.append(name.removeprefix("aten::"))
     function = function or op
     given = tree_leaves((args, kwargs))
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
     places = {x.device for x in tensors if x.is_cuda or x.dim()}
+    simulated_kernels.check_places(name, args)
     if len(places) > 1 and not _MIXES_DEVICES.match(name):
         raise RuntimeError(f"Expected all tensors to be on the same device: {name} got {places}")
     device = kwargs.get("device") or next(x.device for x in tensors if x.is_cuda)
@@ -102,7 +108,6 @@ def _run(name, function, *args, **kwargs):
     host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
     pairs = list(zip(given, tree_leaves((host_args, host_kwargs)), strict=True))
     call = functools.partial(function, *host_args, **host_kwargs)
-    draws = torch.Tag.nondeterministic_seeded in op.tags
     try:
         with _own_generator() if draws else contextlib.nullcontext():
             returned = call() if state.capture is None else state.capture.add(op, call, pairs)
@@ -123,34 +128,18 @@ def _run(name, function, *args, **kwargs):
         return _on_gpu(x, device) if device.type == "cuda" else x
 
     results = tree_map(result, returned)
-    if function is _attention:  # As in CUDA's, the seed and the offset are on the CPU.
+    if function is simulated_kernels.efficient_attention:  # Its seeds are on the CPU.
         return *results[:2], *returned[2:]
     return results
 
 
-def _attention(query, key, value, bias, with_log_sum, dropout_p=0.0, is_causal=False, scale=None):
-    assert bias is None or all(each % 8 == 0 for each in bias.stride()[:-1]), "a misaligned mask"
-    assert query.shape[1] == key.shape[1] and not dropout_p
-    output, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale
-    )
-    length = query.shape[2]
-    padded = aten.constant_pad_nd(log_sum, [0, -length % 32 if with_log_sum else -length])
-    seeds = torch.zeros((), dtype=torch.int64), torch.zeros((), dtype=torch.int64)
-    return _heads_inside(output), padded.contiguous(), *seeds
-
-
-def _attention_backward(grad, query, key, value, bias, output, log_sum, *rest, scale=None):
-    is_causal = rest[4] if len(rest) > 4 else False
-    saved = output, log_sum[..., : query.shape[2]], 0.0, is_causal
-    grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, query, key, value, *saved, attn_mask=bias, scale=scale
-    )
-    return *map(_heads_inside, grads), None
-
-
-def _heads_inside(x):
-    return torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype).copy_(x)
+def launch(kernel, args):
+    """For a kernel that is no op, such as Triton's."""
+    call = functools.partial(kernel, *map(_on_host, args))
+    if state.capture is None:
+        call()
+    else:
+        state.capture.add(None, call, list(zip(args, call.args, strict=True)))
 
 
 class _Graph:
@@ -158,6 +147,7 @@ class _Graph:
 
     def __init__(self):
         self._calls = []
+        self.seed = None
 
     def add(self, op, call, pairs):
         if op is aten._local_scalar_dense.default:
@@ -171,10 +161,12 @@ class _Graph:
 
     def replay(self):
         state.replays += 1
-        for call, returned in self._calls:
-            for old, new in zip(tree_leaves(returned), tree_leaves(call()), strict=True):
-                if old is not new:
-                    old.copy_(new)
+        self.seed.fill_(0)
+        with torch.inference_mode():  # Kernels care nothing for the kinds of tensors.
+            for call, returned in self._calls:
+                for old, new in zip(tree_leaves(returned), tree_leaves(call()), strict=True):
+                    if isinstance(old, torch.Tensor) and old is not new:
+                        old.copy_(new)
 
     def pool(self):
         return (0, 1)
@@ -182,7 +174,7 @@ class _Graph:
 
 @contextlib.contextmanager
 def _capture(graph, **options):
-    state.capture = graph
+    state.capture, graph.seed = graph, torch.zeros(1)
     try:
         yield
     finally:
@@ -194,11 +186,9 @@ def _register_kernels():
     composite = _names("CompositeExplicitAutograd") | _names(
         "CompositeExplicitAutogradNonFunctional"
     )
-    own = {
-        "aten::_scaled_dot_product_efficient_attention": _attention,
-        "aten::_scaled_dot_product_efficient_attention_backward": _attention_backward,
-    }
-    for name in (cpu | composite | own.keys()) - _names("CUDA"):
+    own = simulated_kernels.KERNELS
+    real = _names("CUDA") if torch.backends.cuda.is_built() else set()
+    for name in (cpu | composite | own.keys()) - (_names("CUDA") - real):
         schema = _C._get_schema(*name.partition(".")[::2])
         alias = schema.arguments[0].alias_info if schema.arguments else None
         is_view = alias is not None and not alias.is_write
@@ -223,9 +213,10 @@ def _wait(device=None):
     state.waits += 1
 
 
-assert not torch.backends.cuda.is_built(), "this would replace the real kernels"
+assert not torch.cuda.device_count(), "this would replace a real GPU's kernels"
 _borrow_device_guard()
-_register_kernels()
+with warnings.catch_warnings(action="ignore"):  # A CUDA build has kernels for these.
+    _register_kernels()
 vars(torch.cuda).update(
     _lazy_init=lambda: None,
     device_count=lambda: 2,
@@ -237,7 +228,9 @@ vars(torch.cuda).update(
     get_rng_state=lambda device=None: generator.get_state(),
     set_rng_state=lambda new, device=None: generator.set_state(new),
     get_device_name=lambda device=None: "simulated",
-    mem_get_info=lambda device: (1 << 34, 1 << 34),
+    mem_get_info=lambda device: (state.free_bytes, TOTAL_BYTES),
+    memory_reserved=lambda device=None: 0,
+    empty_cache=lambda: None,
     get_per_process_memory_fraction=lambda device: 1.0,
     memory_stats_as_nested_dict=lambda device: {
         name: {"all": {"current": 0}} for name in ("reserved_bytes", "allocated_bytes")
@@ -249,7 +242,8 @@ vars(torch.cuda).update(
     CUDAGraph=_Graph,
     graph=_capture,
 )
-torch.backends.cuda.can_use_efficient_attention = lambda call: (
-    call.key.shape[1] == call.query.shape[1]
-)
+torch._fused_sdp_choice = simulated_kernels.choose_attention
+torch._C._select_batch_norm_backend = simulated_kernels.choose_batch_norm
+torch._C._get_cudnn_batch_norm_reserve_space_size = lambda x, is_training: 0
+torch.backends.cudnn.m.is_available = lambda: True
 torch.Tensor.pin_memory = torch.Tensor.clone

@@ -1,6 +1,5 @@
 """Fused attention kernels, which have no public names, and the tests of when they apply."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,17 +13,11 @@ _FLASH = SDPBackend.FLASH_ATTENTION.value
 _choice_on_cpu = kernel_for(aten._fused_sdp_choice.default, "CPU")
 """It looks only at metadata, so it serves any device."""
 
-EFFICIENT_ATTENTION = (
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_efficient_attention_backward.default,
-)
 CPU_FLASH_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_FLASH_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-ROW_WISE_ATTENTION = CPU_FLASH_ATTENTION, EFFICIENT_ATTENTION[0]
-"""Unless it is causal, a row of their first result needs only that row of the query and mask."""
 
 
-def _stand_in(x: Any, device: torch.device | str = "cpu") -> Any:
+def stand_in(x: Any, device: torch.device | str = "cpu") -> Any:
     if not isinstance(x, torch.Tensor):
         return x
     # Its memory is never touched.
@@ -36,16 +29,8 @@ def picks_flash_on_cpu(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would fuse for CPU tensors laid out like these."""
     if args[0].__class__ is not torch.Tensor:  # Its sizes may be symbols.
         with bare_kernels(), no_overrides():
-            args = tuple(map(_stand_in, args))
+            args = tuple(map(stand_in, args))
     return bool(_choice_on_cpu(*args, **kwargs) == _FLASH)
-
-
-def suits_efficient_attention(tensors: Sequence[Any], is_causal: bool, gpu: torch.device) -> bool:
-    """Whether CUDA's memory-efficient kernel takes a query, key, value and mask like these."""
-    cuda: Any = torch.backends.cuda
-    with bare_kernels(), no_overrides():
-        parameters = cuda.SDPAParams(*(_stand_in(x, gpu) for x in tensors), 0.0, is_causal, False)
-        return bool(cuda.can_use_efficient_attention(parameters))
 
 
 def cpu_flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:

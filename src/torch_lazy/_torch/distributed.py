@@ -81,6 +81,26 @@ def serve_lazy_from(hardware: Callable[[], torch.device]) -> None:
         setattr(ProcessGroup, name, redirect(getattr(ProcessGroup, name)))
 
 
+def watch_coalescing(on_start: Callable[[], None], on_end: Callable[[Work | None], None]) -> None:
+    """`on_end` gets the one work that stands for all the calls in the batch."""
+    group: Any = ProcessGroup
+    stock_start, stock_end = group._start_coalescing, group._end_coalescing
+
+    def start(self: ProcessGroup, device: Any) -> None:
+        stock_start(self, device)
+        on_start()
+
+    def end(self: ProcessGroup, device: Any) -> Any:
+        work = None
+        try:
+            work = stock_end(self, device)
+        finally:
+            on_end(work)
+        return work
+
+    group._start_coalescing, group._end_coalescing = start, end
+
+
 def accept_lazy_device_ids(ordinal: Callable[[torch.device], int]) -> None:
     """DDP takes a device without an index for the accelerator's current one, whatever its type."""
     module: Any = torch.nn.parallel.distributed

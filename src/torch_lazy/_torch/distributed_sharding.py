@@ -1,4 +1,4 @@
-"""Where FSDP2 and DTensor assume that a device is the CPU or PyTorch's accelerator.
+"""Where FSDP2, DTensor and checkpoints assume that a device is the CPU or PyTorch's accelerator.
 
 Each patch waits until its module is imported, since they take a second to import.
 """
@@ -99,3 +99,21 @@ def broadcast_state_through(hardware: Callable[[], torch.device]) -> None:
         module._broadcast_tensors, module._distribute_tensors = from_hardware, to_lazy
 
     when_imported("torch.distributed._state_dict_utils", patch)
+
+
+def download_for_checkpoints() -> None:
+    """On a machine with a GPU, `dcp.save` picks a loader that moves only CUDA tensors."""
+
+    def patch(module: Any) -> None:
+        original = module._OverlappingCpuLoader.__init__
+
+        def init(loader: Any, resolve_fun: Any, *args: Any, **kwargs: Any) -> None:
+            def resolve(item: Any) -> torch.Tensor:
+                tensor = resolve_fun(item)
+                return tensor.cpu() if tensor.device.type == "lazy" else tensor
+
+            original(loader, resolve, *args, **kwargs)
+
+        module._OverlappingCpuLoader.__init__ = init
+
+    when_imported("torch.distributed.checkpoint.filesystem", patch)

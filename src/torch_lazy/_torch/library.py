@@ -23,10 +23,10 @@ def overload_of(op: Any) -> Op:
     return found
 
 
-def define(schema: str, kernel: Kernel, like: Kernel) -> Op:
-    """An op of our own, with its CPU kernel and its fake one."""
+def define(schema: str, kernel: Kernel, like: Kernel, key: str = "CPU") -> Op:
+    """An op of our own, with its kernel for that dispatch key, and its fake one."""
     name = _own.define(schema)
-    _own.impl(name, kernel, "CPU")
+    _own.impl(name, kernel, key)
     torch.library.register_fake(f"torch_lazy::{name}", like, lib=_own)
     return op_named(f"torch_lazy::{name}")
 

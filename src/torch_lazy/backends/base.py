@@ -47,6 +47,7 @@ class Backend(abc.ABC):
     once. If the backend can be serialised, several workers may compile them at the same time."""
 
     _takes_lstm_layers = False
+    _serves_any_gpu = False
     """Whether an LSTM is recorded a layer at a time, as ops that only PyTorch's CPU can run."""
 
     def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:

@@ -8,6 +8,7 @@ from torch_lazy.device import (  # noqa: F401  Importing a module enters its ker
     attention,
     autocast,
     cuda,
+    gpu_attention,
     hooks,
     kernels,
     limits,

@@ -4,18 +4,16 @@ from collections.abc import Callable
 
 import torch
 
-from torch_lazy._torch.attention import (
-    EFFICIENT_ATTENTION,
-    cpu_flash_attention,
-    picks_flash_on_cpu,
-    suits_efficient_attention,
-)
+from torch_lazy._torch import cuda_attention
+from torch_lazy._torch.attention import cpu_flash_attention, picks_flash_on_cpu, stand_in
+from torch_lazy._torch.cuda_attention import ALIGNMENT, CUDNN, EFFICIENT, FLASH, OPS
 from torch_lazy._torch.dispatch import aten, composite_kernel
+from torch_lazy._torch.modes import no_user_modes
 from torch_lazy.device.kernels import serves
 from torch_lazy.memory import hardware
 
-_MASK_ALIGNMENT = 8
-"""On a GPU, each row of a mask must start at a multiple of this many elements."""
+_MASKED_FOR_CUDNN = -65504.0
+"""Eager gives it this in place of minus infinity."""
 
 _unfused: Callable[..., torch.Tensor] = composite_kernel(aten.scaled_dot_product_attention.default)
 
@@ -39,17 +37,17 @@ def _attention(
     )
     result = None
     if well_typed and hardware.on_gpu:
-        # A fused kernel would draw its dropout when the graph runs, instead of at the call.
-        if not dropout_p:
-            result = _fused_on_gpu(query, key, value, mask, is_causal, scale, enable_gqa)
+        result = _fused_on_gpu(*arguments, scale, enable_gqa)
     elif well_typed and picks_flash_on_cpu(*arguments, scale=scale, enable_gqa=enable_gqa):
         result = _fused_on_cpu(query, key, value, _additive(mask, query), is_causal, scale)
     return _unfused(*arguments, scale=scale, enable_gqa=enable_gqa) if result is None else result
 
 
-def _additive(mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
+def _additive(
+    mask: torch.Tensor | None, query: torch.Tensor, masked: float = -torch.inf
+) -> torch.Tensor | None:
     if mask is not None and mask.dtype is torch.bool:
-        return torch.where(mask, 0.0, query.new_full((), -torch.inf))
+        return torch.where(mask, 0.0, query.new_full((), masked))
     return mask
 
 
@@ -73,33 +71,31 @@ def _fused_on_gpu(
     key: torch.Tensor,
     value: torch.Tensor,
     mask: torch.Tensor | None,
+    p: float,
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
 ) -> torch.Tensor | None:
-    """CUDA's memory-efficient kernel, if it applies. Its other two return more than tensors."""
-    if any(x.dim() != 4 or not x.numel() for x in (query, key, value)):
+    """By the kernel that eager would choose, if that is a fused one."""
+    operands = query, key, value, mask
+    if any(x.dim() != 4 or not x.numel() for x in operands[:3]):
         return None
-    heads = query.shape[1]
-    if enable_gqa:
-        key, value = (
-            x
-            if x.shape[1] == heads or heads % x.shape[1]
-            else x.repeat_interleave(heads // x.shape[1], 1)
-            for x in (key, value)
-        )
-    mask = _additive(mask, query)
-    if mask is not None and mask.dtype is not query.dtype:
+    has_grad = torch.is_grad_enabled()
+    with no_user_modes(), torch.set_grad_enabled(has_grad):
+        likes = [stand_in(x, hardware.device) for x in operands]
+        kernel = cuda_attention.chosen_for(*likes, p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if kernel is None:
         return None
-    if not suits_efficient_attention((query, key, value, mask), is_causal, hardware.device):
-        return None
-    if mask is not None:
-        length = key.shape[2]
-        mask = mask.expand(*mask.shape[:-1], length)
-        if mask.stride(-1) != 1 or any(each % _MASK_ALIGNMENT for each in mask.stride()[:-1]):
-            padded = torch.nn.functional.pad(mask, (0, -length % _MASK_ALIGNMENT))
-            mask = padded.contiguous()[..., :length]
-        mask = mask.expand(*query.shape[:3], length)
-    inputs = (query, key, value, mask)
-    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    return EFFICIENT_ATTENTION[0](*inputs, needs_grad, 0.0, is_causal, scale=scale)[0]
+    forward, (_, heads, _, width) = OPS[kernel][0], query.shape
+    if kernel == FLASH:
+        padding = 0, -width % ALIGNMENT
+        inputs = [torch.nn.functional.pad(x, padding) if padding[1] else x for x in operands[:3]]
+        output = forward(*inputs, p, is_causal, scale=width**-0.5 if scale is None else scale)[0]
+        return output[..., :width] if padding[1] else output
+    mask = _additive(mask, query, _MASKED_FOR_CUDNN if kernel == CUDNN else -torch.inf)
+    if kernel == EFFICIENT:
+        mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+        if key.shape[1] != heads:
+            key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
+    is_saved = has_grad and any(x is not None and x.requires_grad for x in operands)
+    return forward(query, key, value, mask, is_saved, p, is_causal, scale=scale)[0]

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from torch_lazy._torch import dispatch, patches
-from torch_lazy._torch.attention import EFFICIENT_ATTENTION
-from torch_lazy._torch.dispatch import Kernel, Op
+from torch_lazy._torch import cudnn, dispatch, patches
+from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy._torch.tensors import map_tensors
 from torch_lazy.device import kernels, module, native_path
 from torch_lazy.lowering import checks
 from torch_lazy.memory import hardware
 from torch_lazy.runtime.fallback import run_now
+from torch_lazy.trace import tape
 from torch_lazy.trace.ops import op_tables
 from torch_lazy.trace.ops.operator import Operator, operator_for
 from torch_lazy.trace.recorder import recording_kernel
@@ -22,6 +22,8 @@ from torch_lazy.trace.recorder import recording_kernel
 _SERVED_KEYS = "CPU", *dispatch.COMPOSITE_KEYS
 # CUDA's kernels for these raise on the host, or do not fail at all.
 _NEVER_ASSERT = op_tables.INTEGER_DIVISIONS | {"masked_fill", "_linalg_check_errors"}
+_UPLOADS_SHARE = 16
+"""A tape may hold this part of the GPU's memory in uploads and draws, such as dropout's masks."""
 
 
 def install() -> None:
@@ -38,8 +40,10 @@ def _prepare() -> None:
     for family in checks.RULES.keys() - _NEVER_ASSERT:
         for op in (*dispatch.overloads_of(family), *dispatch.overloads_of(f"{family}_")):
             operator_for(op).wrap_kernel(_checked_first)
-    for op in EFFICIENT_ATTENTION:
-        operator_for(op).wrap_kernel(_without_dropout)
+    operator_for(aten._native_batch_norm_legit.default).wrap_kernel(_batch_norm)
+    operator_for(aten.native_batch_norm_backward.default).wrap_kernel(_batch_norm_backward)
+    total = torch.cuda.mem_get_info(hardware.device)[1]
+    tape.MAX_UPLOADED_BYTES = max(tape.MAX_UPLOADED_BYTES, total // _UPLOADS_SHARE)
 
 
 class _AtOnce:
@@ -76,11 +80,23 @@ def _passes_checks(operator: Operator, arguments: dict[str, Any]) -> bool:
     return False
 
 
-def _without_dropout(operator: Operator, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
-    if operator.named(operator.flatten(args, kwargs))["dropout_p"]:
-        raise NotImplementedError(
-            f"aten::{operator.name} takes no dropout on the lazy device; "
-            f"call torch.nn.functional.scaled_dot_product_attention instead"
+def _batch_norm(operator: Operator, kernel: Kernel, *args: Any) -> Any:
+    x, weight, bias, mean, var, is_training, _, eps = args
+    if is_training and _is_real(x) and cudnn.suits_batch_norm(x, weight, bias, mean, var, eps):
+        return cudnn.batch_norm(*args)
+    return kernel(*args)
+
+
+def _batch_norm_backward(operator: Operator, kernel: Kernel, *args: Any) -> Any:
+    grad, x, weight, mean, var, *saved, is_training, eps, wanted = args
+    if is_training and _is_real(x) and cudnn.suits_batch_norm(x, weight, weight, mean, var, eps):
+        grads = cudnn.batch_norm_backward(grad, x, weight, mean, var, *saved, eps)
+        return tuple(
+            each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True)
         )
-    # It returns its unused seed and offset on the CPU.
-    return tuple(x if x is None else x.to(hardware.device) for x in kernel(*args, **kwargs))
+    return kernel(*args)
+
+
+def _is_real(x: torch.Tensor) -> bool:
+    """Shape inference calls these with fake tensors too."""
+    return x.__class__ is torch.Tensor

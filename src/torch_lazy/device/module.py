@@ -11,7 +11,7 @@ from torch_lazy.backends import topology
 from torch_lazy.config import config
 from torch_lazy.device import native_path, peak_memory
 from torch_lazy.device.streams import Event, Stream, current_stream, stream
-from torch_lazy.memory import allocator, hardware, weight_cache
+from torch_lazy.memory import allocator, graph_pool, hardware, weight_cache
 from torch_lazy.runtime import closures, cuts, events, executor
 from torch_lazy.runtime.closures import add_step_closure
 from torch_lazy.trace.device_state import state_for, states
@@ -113,9 +113,9 @@ def empty_cache() -> None:
         _wait_for_runs()
         allocator.release()
         weight_cache.forget_all()
+        if hardware.on_gpu:
+            graph_pool.release()
     system.trim_heap()
-    if hardware.on_gpu:
-        torch.cuda.empty_cache()
 
 
 def is_available() -> bool:

@@ -1,4 +1,4 @@
-"""An LSTM a layer at a time, by the kernel that eager runs on the CPU. One graph fits all lengths.
+"""An LSTM a layer at a time, by oneDNN or cuDNN, as in eager. One graph fits all lengths.
 
 PyTorch's own two ops hide the size of the workspace that passes between them, so ours wrap them.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_lazy._torch import library
+from torch_lazy._torch import cudnn, library
 from torch_lazy._torch.dispatch import aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, is_transforming, no_overrides, no_user_modes
 from torch_lazy.backends.registry import current_backend
@@ -53,6 +53,16 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     return *grads[:4], *grads[5:]
 
 
+def _forward_on_gpu(*arguments: Any) -> tuple[Tensor, ...]:
+    *operands, reverse, has_biases, _ = arguments
+    workspace = operands[0].new_empty(0, dtype=torch.uint8)
+    return *cudnn.lstm_layer(operands, reverse, has_biases), workspace
+
+
+def _backward_on_gpu(*arguments: Any) -> tuple[Tensor, ...]:
+    return cudnn.lstm_layer_backward(arguments[:7], arguments[10:13], *arguments[-2:])
+
+
 def _backward_like(*operands: Any) -> tuple[Tensor, ...]:
     x, w_ih, w_hh, _, _, h, c = operands[:7]
     return tuple(
@@ -74,6 +84,8 @@ _BACKWARD = library.define(
     _backward_like,
 )
 _record_forward, _record_backward = recorder_for(_FORWARD), recorder_for(_BACKWARD)
+library.set_kernel(_FORWARD, "CUDA", _forward_on_gpu)
+library.set_kernel(_BACKWARD, "CUDA", _backward_on_gpu)
 library.set_kernel(_FORWARD, "Lazy", _record_forward)
 library.set_kernel(_BACKWARD, "Lazy", _record_backward)
 
@@ -90,7 +102,8 @@ def _record_layer(*arguments: Any) -> Any:
     operands, reverse, has_biases = arguments[:7], arguments[7], arguments[12]
     with bare_kernels(), no_overrides():
         is_saved = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-        nbytes = _workspace_bytes(tuple(x.shape for x in operands), has_biases) if is_saved else 0
+        shapes = tuple(x.shape for x in operands)
+        nbytes = _workspace_bytes(shapes, has_biases) if is_saved and not hardware.on_gpu else 0
         return _record_forward(*operands, reverse, has_biases, nbytes)
 
 
@@ -105,9 +118,10 @@ def _record_layer_backward(*arguments: Any) -> Any:
 def _goes_by_layer(x: Tensor, hidden: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     """The other way also raises eager's errors."""
     backend = current_backend()
-    if hardware.on_gpu or not (backend is None or backend._takes_lstm_layers):
+    if not (backend is None or backend._takes_lstm_layers):
         return False
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+    kernels: Any = torch.backends.cudnn if hardware.on_gpu else torch.backends.mkldnn
+    if not (kernels.is_available() and kernels.enabled):
         return False
     if is_transforming() or torch.compiler.is_exporting():
         return False
@@ -115,8 +129,9 @@ def _goes_by_layer(x: Tensor, hidden: Sequence[Tensor], weights: Sequence[Tensor
         return False
     is_plain = len(hidden) == 2 and hidden[0].shape == hidden[1].shape and x.dim() == 3
     tensors = x, *hidden, *weights
+    dtype = x.dtype if hardware.on_gpu and x.dtype is torch.float16 else torch.float32
     return is_plain and all(
-        each.dtype is torch.float32 and each.numel() and each.device == x.device for each in tensors
+        each.dtype is dtype and each.numel() and each.device == x.device for each in tensors
     )
 
 

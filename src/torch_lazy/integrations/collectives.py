@@ -18,6 +18,7 @@ from torch_lazy._torch.dispatch import op_named, schema_named
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import map_tensors
 from torch_lazy.backends import topology
+from torch_lazy.integrations import batches
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.memory import hardware
 from torch_lazy.runtime import cuts, events, executor
@@ -47,6 +48,7 @@ def install() -> None:
             kernel = _barrier if short in _BARRIERS else _collective
             distributed.register_lazy_kernel(name, functools.partial(kernel, short))
     distributed.serve_lazy_from(lambda: hardware.device)
+    distributed.watch_coalescing(batches.start, batches.end)
     distributed.accept_lazy_device_ids(topology.check_ordinal)
     distributed.before_shutdown(futures.wait_for_all, in_use=lambda: bool(states))
     atexit.register(futures.wait_for_all)
@@ -88,12 +90,13 @@ def _collective(name: str, *args: Any) -> Any:
             ]
             returned = op_named(f"c10d::{name}")(*lowered)
             _started.value += 1
+            boxed = returned[-1] if isinstance(returned, tuple) else returned
+            started = distributed.unbox_work(boxed) or batches.holding(lowered)
             if name == "send":  # It has a copy of its own, so no buffer depends on it.
                 work = returned
             else:
-                boxed = returned[-1] if isinstance(returned, tuple) else returned
                 results = _tensors_in([named[key] for key in writes or reads])
-                work = _work_for(name, distributed.unbox_work(boxed), operands, results).boxed()
+                work = _work_for(name, started, operands, results).boxed()
     if operands.failure is not None:
         warnings.warn(
             f"c10d::{name} sent NaN, or the largest integer, to the other ranks in place of data "
@@ -210,13 +213,10 @@ def _conspicuous(dtype: torch.dtype) -> float:
 
 def _work_for(name: str, work: Any, operands: _Operands, results: list[torch.Tensor]) -> "_Work":
     origin = f"c10d::{name}, called at {user_line()}"
-    if work is None:
-        future = Future(origin, lambda *timeout: None, lambda: True)
-    else:
-        future = Future(origin, work.wait, work.is_completed)
+    future = Future(origin, work.wait, work.is_completed)
     operands.expect(future)
     if name in _RECEIVES:
-        return _Work(future, results, receive=work)
+        return _Work(future, results, receive=None if isinstance(work, batches.Batch) else work)
     futures.outstanding.append(future)
     return _Work(future, results)
 

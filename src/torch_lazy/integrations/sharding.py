@@ -19,6 +19,7 @@ def install() -> None:
     distributed_sharding.default_to_lazy_mesh()
     distributed_sharding.draw_as_on_the_cpu(unless=lambda: topology.gpu_index() is not None)
     distributed_sharding.broadcast_state_through(lambda: hardware.device)
+    distributed_sharding.download_for_checkpoints()
     if not storages.CAN_RESIZE:
         distributed_sharding.resize_parameters_with(_resize_behind_storage)
 

@@ -18,7 +18,7 @@ from torch_lazy.backends.registry import current_backend
 from torch_lazy.config import config
 from torch_lazy.interrupts import HeldInterrupt
 from torch_lazy.lowering.placement import digest_of
-from torch_lazy.memory import allocator
+from torch_lazy.memory import allocator, graph_pool
 from torch_lazy.runtime import events, regions, sharding
 from torch_lazy.runtime.cache.graphs import Entry, GraphCache
 from torch_lazy.runtime.check import first_run
@@ -267,6 +267,7 @@ def _interpret(entry: Entry, run: Run) -> Failure | None:
             return None
         _interpreted_runs.value += 1
         allocator.release(entry.program.nbytes)
+        graph_pool.make_room(entry.program.nbytes)
         evict(run.values, entry.program.layouts)
         return interpret(run.reordered or entry.program, run, interrupt)
 

@@ -120,7 +120,7 @@ class Tape:
         if not isinstance(last, Signature) or len(last.results) != 1:
             return None
         held = map(self._buffers.get, self._code[start + 1 :])
-        return last, [x and x() for x in held], self.numbers[-len(last.operands) :]
+        return last, [x() if x else None for x in held], self.numbers[-len(last.operands) :]
 
     def append(
         self,

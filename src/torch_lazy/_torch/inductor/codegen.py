@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -27,6 +29,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch_lazy._torch.inductor.fixes import arithmetic, images, loops, rewrites, tiles, writes
 from torch_lazy._torch.inductor.tuning import tuned
 
+_TRITON_CACHE = "TRITON_CACHE_DIR"
 _QUIET = "g0", "Wno-overflow"
 """PyTorch's headers draw a thousand lines of warnings, which take a fifth of a small compile."""
 
@@ -156,6 +159,23 @@ def load(source: str, constants: dict[str, torch.Tensor], in_pool: bool = False)
     """Import a generated module, which compiles its kernels, and give its `call`."""
     with torch._inductor.config.patch({} if in_pool else {"compile_threads": 1}):
         return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants).call
+
+
+def triton_cache() -> Path:
+    """One for all GPUs, where Inductor would keep one for each."""
+    folder = Path(cache_dir(), "triton", "torch_lazy")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def load_for_gpu(source: str, constants: dict[str, torch.Tensor], in_pool: bool = False) -> Any:
+    before = os.environ.get(_TRITON_CACHE)
+    os.environ[_TRITON_CACHE] = str(triton_cache())
+    try:
+        return load(source, constants, in_pool)
+    finally:
+        del os.environ[_TRITON_CACHE]
+        os.environ.update({} if before is None else {_TRITON_CACHE: before})
 
 
 def extern_kernel(name: str) -> Any:

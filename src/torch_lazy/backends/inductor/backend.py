@@ -46,7 +46,7 @@ OPTIMISATIONS = {
     "channels_last": with_channels_last,
 }
 """The passes that `config.skip_passes` can turn off, in order."""
-_CPU_ONLY = ("own_kernels", "prepack", "channels_last")
+_CPU_ONLY = ("own_kernels", "prepack")
 
 _OPTIONS = {
     # Round to bfloat16 and float16 wherever eager does. Torch 2.11 may skip an explicit cast.
@@ -58,6 +58,8 @@ _OPTIONS = {
     "compile_threads": 1,
     # It would put off each weight's gradient until the optimizer, keeping every activation.
     "reorder_for_locality": False,
+    # It would time matmuls on the GPU, beside the training.
+    "shape_padding": False,
 }
 
 
@@ -66,6 +68,7 @@ class InductorBackend(Backend):
     accepts_regions = True
     accepts_sizes = True
     _takes_lstm_layers = True
+    _serves_any_gpu = True
 
     def supports(self, node: Node) -> bool:
         # A worker does not know the user's custom ops.

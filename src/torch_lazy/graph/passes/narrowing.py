@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_lazy._torch.attention import ROW_WISE_ATTENTION
+from torch_lazy._torch.attention import CPU_FLASH_ATTENTION
 from torch_lazy._torch.dispatch import Op, aten, schema_of
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.builder import Builder
@@ -182,7 +182,7 @@ _MATMULS: dict[Op, Callable[..., _Needs | None]] = {
     aten.addmm.default: _matmul("mat1", "mat2"),
     aten.bmm.default: _matmul("self", "mat2"),
     aten.mm.default: _matmul("self", "mat2"),
-    **dict.fromkeys(ROW_WISE_ATTENTION, _attention),
+    CPU_FLASH_ATTENTION: _attention,
 }
 _RULES = _MATMULS | {
     aten._log_softmax.default: _along_other_dims,

@@ -41,6 +41,7 @@ _SECOND_PRECISION = {
 _MATMULS = frozenset({
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "torch_lazy::gpu_attention", "torch_lazy::gpu_attention_backward",
     "addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "mm",
 })  # fmt: skip
 """They always round, and are slow in float64, so their errors are estimated."""

@@ -15,6 +15,7 @@ from torch_lazy.backends.base import Backend, BackendUnavailable, serializes
 from torch_lazy.config import config
 from torch_lazy.graph import Device
 from torch_lazy.lowering.plan import Example, Request
+from torch_lazy.memory import hardware
 from torch_lazy.runtime import events, faults
 from torch_lazy.runtime.cache import disk
 from torch_lazy.runtime.cache.compile_state import CompileState
@@ -239,10 +240,13 @@ def disk_key(entry: Entry, compiler: Compiler, variant: int | None) -> str | Non
     if not serializes(backend) or config.print_passes:
         return None
     if family.compile_state.disk_key is None:
+        template, devices = repr(family.template), repr(_devices(backend, entry.ordinal))
+        if hardware.on_gpu and backend._serves_any_gpu:  # So that ranks share their compiles.
+            template, devices = template.replace(f"index={entry.ordinal})", ")"), ""
         family.compile_state.disk_key = disk.key_for(
             {
-                "graph": hashlib.sha256(repr(family.template).encode()).hexdigest(),
-                "devices": (config.device_type, _devices(backend, entry.ordinal)),
+                "graph": hashlib.sha256(template.encode()).hexdigest(),
+                "devices": (config.device_type, devices),
                 "backend": (compiler.name, type(backend).__qualname__, backend.cache_key()),
                 "executor": family.executor_key,
                 "threads, flags and passes": family.compile_state.setting[1:],

@@ -5,7 +5,7 @@ import errno
 import torch
 
 from torch_lazy import system
-from torch_lazy.memory import hardware
+from torch_lazy.memory import graph_pool, hardware
 
 # The CPU's allocator, C++, oneDNN and XLA all raise a plain RuntimeError.
 _PHRASES = ("can't allocate memory", "std::bad_alloc", "RESOURCE_EXHAUSTED", "Out of memory")
@@ -22,9 +22,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 def has_room_for(nbytes: int) -> bool:
     """Whether the hardware's allocator would grant that much more."""
     if hardware.on_gpu:
-        free, total = torch.cuda.mem_get_info(hardware.device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(hardware.device)
-        stats = torch.cuda.memory_stats_as_nested_dict(hardware.device)
-        reserved, used = (stats[x]["all"]["current"] for x in ("reserved_bytes", "allocated_bytes"))
-        return bool(used + nbytes <= min(free + reserved, allowed))
+        return nbytes <= graph_pool.free_bytes()
     return system.could_allocate(nbytes)

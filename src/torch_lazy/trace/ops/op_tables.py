@@ -59,11 +59,7 @@ UPDATES_SELF = frozenset({"addbmm", "addmm", "addmv", "addr", "baddbmm"})
 UNINITIALISED = frozenset({"empty", "empty_strided"})
 """Their results hold garbage."""
 
-NOT_RANDOM = frozenset({
-    "_fused_sdp_choice", "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_efficient_attention_backward",
-    "_scaled_dot_product_flash_attention_for_cpu",
-})  # fmt: skip
+NOT_RANDOM = frozenset({"_fused_sdp_choice", "_scaled_dot_product_flash_attention_for_cpu"})
 """Tagged as random, though they draw nothing without dropout, which they are never given."""
 
 HOST_ARGUMENTS = {

@@ -52,7 +52,8 @@ def infer(operator: Operator, arguments: Sequence[Any], numbers: Sequence[Any]) 
         if key is not None and key.apply_rule() and _within_limits(signature, numbers):
             return _if_it_fits_in_memory(signature)
         try:
-            if operator.has_shape_function:  # Its real kernel is not ours to try out.
+            # A user's kernel is not ours to try out, and ours would trust a placeholder workspace.
+            if operator.has_shape_function or operator.op.namespace == "torch_lazy":
                 with fake_tensors():
                     _note_results(signature, *_run(signature, numbers, Layout.empty))
             elif not (_suits_meta_kernel(operator, layouts) and _infer_by_meta(signature, numbers)):
@@ -152,8 +153,6 @@ def _run_on_placeholders(
 
 def _check_dtypes(signature: Signature, numbers: Sequence[Any]) -> None:
     """Meta kernels accept dtypes that real ones lack, so try the real one on a miniature."""
-    if signature.operator.op.namespace == "torch_lazy":
-        return  # Our callers check these, and a miniature's workspace would be too small.
     parameters = signature.operator.parameters
     sizes = [each.name for each in parameters if "int" in each.type and "dim" not in each.name]
     # With other size arguments the miniature would be inconsistent, which not all kernels check.

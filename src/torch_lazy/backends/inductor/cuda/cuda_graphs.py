@@ -7,22 +7,20 @@ optimizer's state do, are used in place. The others are copied in, and new outpu
 import itertools
 import operator
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from torch_lazy._torch.inductor.runtime import copy_each
+from torch_lazy._torch.modes import bare_kernels
+from torch_lazy.memory import graph_pool
 
 WARM_UP_RUNS = 2
 """They tune the kernels and start the libraries, and show which inputs move."""
 MAX_CAPTURES = 4
 BYTES_PER_LAUNCH = 4 << 20
 """What a GPU copies, at the least, in the time that Python takes to launch a kernel."""
-
-_live: "weakref.WeakSet[Any]" = weakref.WeakSet()
-"""These share one pool of memory, since they run one at a time and keep no result in it."""
 
 
 class Replayed:
@@ -36,8 +34,10 @@ class Replayed:
         run: Callable[[list[Any]], Sequence[torch.Tensor]],
         written: Collection[int],
         launches: int,
+        nbytes: int = 0,
     ) -> None:
-        self._run = run
+        """`nbytes` is the most that a run allocates."""
+        self._run, self._nbytes = run, nbytes
         self._affordable_bytes = launches * BYTES_PER_LAUNCH
         self._output_bytes = 0
         self._written = written
@@ -56,6 +56,7 @@ class Replayed:
         if self._graph is None and self._runs > WARM_UP_RUNS and self._captures_left:
             self._capture(inputs)
         if self._graph is None:
+            graph_pool.make_room(self._nbytes)
             outputs = self._run(list(inputs))
             self._output_bytes = self._output_bytes or sum(each.nbytes for each in outputs)
             return outputs
@@ -74,8 +75,20 @@ class Replayed:
         differ = map(operator.ne, addresses, self._addresses)
         if moved := set(itertools.compress(itertools.count(), differ)) - self._moving:
             self._moving |= moved
-            self._graph, self._copies, self._outputs = None, {}, ()
+            self._forget()
         self._addresses = addresses
+
+    def _forget(self) -> None:
+        self._graph, self._copies, self._outputs = None, {}, ()
+        graph_pool.holders.discard(self)
+
+    def drop(self) -> None:
+        """To free its memory. That capture does not count."""
+        self._forget()
+        self._runs, self._captures_left = 0, self._captures_left + 1
+
+    def pool(self) -> Any:
+        return self._graph.pool()
 
     def _capture(self, inputs: Sequence[torch.Tensor]) -> None:
         """Capturing runs nothing, so one that fails leaves the inputs as they were."""
@@ -84,22 +97,30 @@ class Replayed:
             self._captures_left = 0
             return
         self._captures_left -= 1
-        graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each in _live), None)
+        pool = next((each.pool() for each in graph_pool.holders), None)
+        is_inference = torch.is_inference_mode_enabled()
         try:
-            copies = {i: _empty_like(inputs[i]) for i in self._moving}
-            with (
-                # `graph` leaves its own stream current if the capture fails.
-                torch.cuda.stream(torch.cuda.current_stream()),
-                # A loader's thread may pin memory meanwhile.
-                torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"),
-            ):
-                outputs = self._run([copies.get(i, each) for i, each in enumerate(inputs)])
+            # A replay writes the copies and the generator's tensors, in whichever mode it is.
+            with torch.inference_mode(False):
+                graph = torch.cuda.CUDAGraph()
+                copies = {i: _empty_like(inputs[i]) for i in self._moving}
+                with (
+                    # `graph` leaves its own stream current if the capture fails.
+                    torch.cuda.stream(torch.cuda.current_stream()),
+                    # A loader's thread may pin memory meanwhile.
+                    torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"),
+                    torch.inference_mode(is_inference),
+                    bare_kernels(),
+                ):
+                    before = torch.cuda.memory_reserved()
+                    outputs = self._run([copies.get(i, each) for i, each in enumerate(inputs)])
+                    growth = torch.cuda.memory_reserved() - before
         except RuntimeError as error:
             self._captures_left = 0
             warnings.warn(f"torch_lazy runs a graph without CUDA graphs: {error}", stacklevel=1)
             return
         self._graph, self._copies, self._outputs = graph, copies, outputs
-        _live.add(graph)
+        graph_pool.add(self, growth)
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Channels-last convolutions, said in the graph.
 
-On the CPU Inductor always convolves channels-last, but lays other values out as they were traced.
-So it would store each activation three times: as traced, for the convolution, and for its gradient.
+Inductor convolves channels-last, on a GPU too as a rule, but lays other values out as they were
+traced. So it would store an activation as traced, for the convolution, and for its gradient.
 """
 
 import dataclasses

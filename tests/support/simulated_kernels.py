@@ -1,0 +1,193 @@
+"""Stand-ins for the kernels that only CUDA and cuDNN have, on CPU tensors, for `simulated_gpu`.
+
+They insist on the layouts and the forms of seeds that the real ones need, by PyTorch's source.
+"""
+
+import torch
+from torch.nn.attention import SDPBackend
+
+aten = torch.ops.aten
+_select_on_cpu = torch._C._select_batch_norm_backend
+
+
+class Philox:
+    """As CUDA's generator, it is a seed and an offset."""
+
+    seed = offset = 0
+
+    def manual_seed(self, seed):
+        self.seed, self.offset = seed % 2**63, 0
+
+    def get_state(self):
+        return torch.tensor([self.seed, self.offset], device="cpu").view(torch.uint8)
+
+    def set_state(self, state):
+        self.seed, self.offset = state.view(torch.int64).tolist()
+
+    def take(self, count):
+        self.offset += count
+        return self.seed, self.offset - count
+
+
+generator = Philox()
+
+
+def choose_attention(query, key, value, mask, p, is_causal, *, scale, enable_gqa):
+    cuda, is_half = torch.backends.cuda, query.itemsize == 2
+    suits = {
+        SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled() and is_half and mask is None,
+        SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled() and is_half,
+        SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled(),
+    }
+    return next((x for x, is_suited in suits.items() if is_suited), SDPBackend.MATH).value
+
+
+def check_places(name, args):
+    if name.endswith("efficient_attention_backward") and args[9]:
+        assert args[7].is_cpu and args[8].is_cpu, "it reads its seeds on the host"
+    if name.endswith("cudnn_attention_backward"):
+        assert args[6].is_cuda and args[7].is_cuda
+
+
+def _weights(query, key, value, bias, p, is_causal, scale, seeds):
+    """The probabilities, what dropout multiplies them by, and what else both passes use."""
+    assert all(x.stride(-1) == 1 for x in (query, key, value))
+    repeats, scale = query.shape[1] // key.shape[1], scale or query.shape[-1] ** -0.5
+    key, value = (x.float().repeat_interleave(repeats, 1) for x in (key, value))
+    scores = query.float() @ key.mT * scale + (0 if bias is None else bias)
+    if is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    kept = 1.0
+    if p:
+        draws = torch.Generator().manual_seed(hash(tuple(map(int, seeds))) % 2**63)
+        kept = (torch.rand(scores.shape, generator=draws) >= p) / (1 - p)
+    return scores, kept, key, value, scale
+
+
+def _attend(query, key, value, bias, p, is_causal, scale):
+    seeds = generator.take(4 * query.numel()) if p else (0, 0)
+    scores, kept, _, value, _ = _weights(query, key, value, bias, p, is_causal, scale, seeds)
+    return (scores.softmax(-1) * kept) @ value, scores.logsumexp(-1), torch.tensor(seeds)
+
+
+def _gradients(grad, query, key, value, bias, output, log_sum, p, is_causal, scale, seeds):
+    options = bias, p, is_causal, scale, seeds
+    scores, kept, keys, values, scale = _weights(query, key, value, *options)
+    grad, weights = grad.float(), (scores - log_sum[..., None]).exp()
+    for_scores = weights * (grad @ values.mT * kept - (grad * output).sum(-1, keepdim=True))
+    repeated = for_scores.mT @ query.float() * scale, (weights * kept).mT @ grad
+    for_key, for_value = (x.unflatten(1, (key.shape[1], -1)).sum(2) for x in repeated)
+    return for_scores @ keys * scale, for_key, for_value, for_scores
+
+
+def _like(operands, results):
+    return [torch.empty_like(x).copy_(y) for x, y in zip(operands, results, strict=False)]
+
+
+def _heads_inside(x, dtype):
+    return torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=dtype).copy_(x)
+
+
+def _flash(query, key, value, p=0.0, is_causal=False, debug=False, scale=None):
+    assert query.itemsize == 2 and query.shape[-1] % 8 == 0
+    output, log_sum, seeds = _attend(query, key, value, None, p, is_causal, scale)
+    seeds, lengths = seeds.view(torch.uint64), (query.shape[2], key.shape[2])
+    return *_like([query], [output]), log_sum, None, None, *lengths, seeds, seeds[1].clone(), None
+
+
+def _flash_backward(grad, query, key, value, output, log_sum, *rest, scale=None):
+    p, is_causal, seeds, _ = rest[4:]
+    assert seeds.dtype is torch.uint64 and rest[2:4] == (query.shape[2], key.shape[2])
+    saved = None, output, log_sum, p, is_causal, scale, seeds.view(torch.int64)
+    return tuple(_like((query, key, value), _gradients(grad, query, key, value, *saved)))
+
+
+def _cudnn(query, key, value, bias, with_log_sum, p=0.0, is_causal=False, debug=False, scale=None):
+    output, log_sum, seeds = _attend(query, key, value, bias, p, is_causal, scale)
+    log_sum, lengths = log_sum[..., None] if with_log_sum else None, (query.shape[2], key.shape[2])
+    return *_like([query], [output]), log_sum, None, None, *lengths, *map(torch.clone, seeds), None
+
+
+def _cudnn_backward(grad, query, key, value, output, log_sum, *rest, scale=None):
+    assert output.stride() == torch.empty_like(query).stride() and log_sum.dim() == 4
+    saved = rest[2], output, log_sum[..., 0], *rest[-2:], scale, rest[:2]
+    return tuple(_like((query, key, value), _gradients(grad, query, key, value, *saved)))
+
+
+def efficient_attention(query, key, value, bias, with_log_sum, p=0.0, is_causal=False, scale=None):
+    assert bias is None or all(each % 8 == 0 for each in bias.stride()[:-1]), "a misaligned mask"
+    assert query.shape[1] == key.shape[1]
+    output, log_sum, seeds = _attend(query, key, value, bias, p, is_causal, scale)
+    length = query.shape[2]
+    padded = aten.constant_pad_nd(log_sum, [0, -length % 32 if with_log_sum else -length])
+    return _heads_inside(output, query.dtype), padded, *map(torch.clone, seeds)
+
+
+def _efficient_backward(grad, query, key, value, bias, output, log_sum, *rest, scale=None):
+    assert output.transpose(1, 2).is_contiguous() and log_sum.shape[-1] % 32 == 0
+    saved = bias, output, log_sum[..., : query.shape[2]], rest[2], any(rest[4:]), scale, rest[:2]
+    *grads, for_bias = _gradients(grad, query, key, value, *saved)
+    grads = (_heads_inside(x, query.dtype) for x in grads)
+    return *grads, for_bias.to(query.dtype) if rest[3][3] else None
+
+
+def choose_batch_norm(x, weight, bias, *rest):
+    if not x.is_cuda:
+        return _select_on_cpu(x, weight, bias, *rest)
+    is_affine = weight is not None and bias is not None
+    is_cudnns = torch.backends.cudnn.enabled and is_affine and x.dim() > 2
+    kinds = torch._C._BatchNormBackend
+    return kinds.Cudnn if is_cudnns and x.dtype is not torch.bfloat16 else kinds.Native
+
+
+def _batch_norm(*args):
+    return *aten.native_batch_norm(*args), torch.empty(0, dtype=torch.uint8)
+
+
+def _batch_norm_backward(x, grad, *rest):
+    assert grad.stride() == x.stride()
+    *statistics, eps, _ = rest
+    return aten.native_batch_norm_backward(grad, x, *statistics, True, eps, [True] * 3)
+
+
+def _flatten_weights(weights, *options):
+    return torch.cat([each.flatten() for each in weights])
+
+
+def _lstm_layer(x, weights, count, flat, h, c, *options):
+    assert options[0] == 2 and options[3] == 1 and flat is not None
+    has_biases = count == 4
+    weights = [*weights, *([] if has_biases else map(torch.zeros_like, weights))]
+    return (x, *weights, h[0], c[0]), (2, h.shape[-1], 1, has_biases)
+
+
+def _rnn(*args):
+    operands, sizes = _lstm_layer(*args)
+    with torch.enable_grad():
+        y, h, c, reserve = aten.mkldnn_rnn_layer(*operands, False, [], *sizes, False, False, True)
+    return y, h[None], c[None], reserve, args[3].clone()
+
+
+def _rnn_backward(*args):
+    operands, sizes = _lstm_layer(*args[:6], *args[10:])
+    y, for_y, *for_states = args[6:10]
+    assert args[16], "the forward pass must have been for training"
+    saved = y, *(x[0] for x in _rnn(*args[:6], *args[10:])[1:3]), for_y, *(x if x is None else x[0] for x in for_states)
+    options = False, *sizes, True, False, [], False, args[-2]
+    x, *weights, h, c = aten.mkldnn_rnn_layer_backward(*operands, *saved, *options)
+    return x, h[None], c[None], weights[: args[2]]
+
+
+KERNELS = {
+    "aten::_scaled_dot_product_flash_attention": _flash,
+    "aten::_scaled_dot_product_flash_attention_backward": _flash_backward,
+    "aten::_scaled_dot_product_cudnn_attention": _cudnn,
+    "aten::_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
+    "aten::_scaled_dot_product_efficient_attention": efficient_attention,
+    "aten::_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    "aten::cudnn_batch_norm": _batch_norm,
+    "aten::cudnn_batch_norm_backward": _batch_norm_backward,
+    "aten::_cudnn_rnn_flatten_weight": _flatten_weights,
+    "aten::_cudnn_rnn": _rnn,
+    "aten::_cudnn_rnn_backward": _rnn_backward,
+}
