@@ -3,6 +3,8 @@ BIN := .venv/bin
 BACKEND ?= interpreter
 COMPILER ?= inductor
 DEVICE_TYPE ?= cpu
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.14
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 SWEEP := PYTHONPATH=tests/support $(BIN)/python tests/sweeps
@@ -11,7 +13,8 @@ FORMATTED_CPP := $(wildcard src/torch_lazy/native/*.h src/torch_lazy/native/*.cp
 export JAX_PLATFORMS ?= $(DEVICE_TYPE)
 
 .PHONY: demo test pytest lint conformance sweep sweep-edges sweep-samples sweep-programs sweep-alarms \
-	sweep-models bench test-slow test-sanitized test-distributed test-install test-simulated-gpu clean
+	sweep-models bench test-slow test-sanitized test-distributed test-install test-simulated-gpu \
+	test-triton test-versions gpu-report clean
 
 # Pass options with ARGS, as in: make demo ARGS="--model openai-community/gpt2"
 demo: .venv/has-examples
@@ -85,7 +88,32 @@ test-distributed: .venv/has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/integrations/distributed_cases.py $(ARGS)
 
 test-simulated-gpu: .venv/has-dev
-	TORCH_LAZY_DEVICE_TYPE=cuda $(BIN)/pytest -p simulated_gpu tests/device/cuda_cases.py
+	TORCH_LAZY_DEVICE_TYPE=cuda $(BIN)/pytest -p simulated_gpu tests/device/cuda_cases.py \
+		tests/integrations/nccl_cases.py $(ARGS)
+
+# Inductor's kernels for an H100, in Triton's interpreter. It needs no GPU.
+test-triton: build/newest/is-ready
+	TORCH_LAZY_DEVICE_TYPE=cuda OMP_NUM_THREADS=1 build/newest/bin/pytest -p simulated_triton \
+		tests/device/triton_cases.py $(ARGS)
+
+# On a machine with a GPU. It installs nothing.
+gpu-report:
+	JAX_PLATFORMS= $(PYTHON) benchmarks/gpu_report.py $(ARGS)
+
+# The quick tests on the oldest and the newest versions that pyproject.toml allows.
+test-versions: build/oldest/is-ready build/newest/is-ready
+	$(subst $(BIN),build/oldest/bin,$(PYTEST)) $(ARGS)
+	$(subst $(BIN),build/newest/bin,$(PYTEST)) $(ARGS)
+
+build/oldest/is-ready: pyproject.toml
+	$(OLDEST_PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install --quiet --editable ".[dev]" torch==2.11.0 jax==0.10.0
+	touch $@
+
+build/newest/is-ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv build/newest
+	build/newest/bin/pip install --quiet --editable ".[dev]" "torch==2.14.*" "jax==0.12.*"
+	touch $@
 
 # Installs a wheel and a git URL, each into a new environment, and runs them outside the checkout.
 test-install:

@@ -22,7 +22,7 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 import sympy
 import torch
-from catalogue import MEMORY_ONLY, WORKLOADS
+from catalogue import MEMORY_ONLY, RANDOM_WEIGHTS, WORKLOADS
 from optimisations import CODEGEN, COMPILING, RECORDING, RUNNING, SWITCHES
 from speed_worker import Memory
 from systems import ours
@@ -34,7 +34,7 @@ from torch_lazy.runtime import cuts
 from torch_lazy.trace import recorder
 from torch_lazy.trace.storage import pool
 
-ALL = WORKLOADS | {"new_shapes": llama}
+ALL = {x: WORKLOADS[x] for x in WORKLOADS if x not in RANDOM_WEIGHTS} | {"new_shapes": llama}
 FOR_COMPILE_TIME = ("quick_strides", "one_dtype_table")
 
 THRESHOLD = 1.03

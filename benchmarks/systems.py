@@ -153,6 +153,7 @@ SYSTEMS = {
     "compile:autotuned": functools.partial(compiled, mode="max-autotune", is_tuned=True),
     "compile+optimizer": functools.partial(compiled, optimizer=True),
     "reduce-overhead": functools.partial(compiled, mode="reduce-overhead"),
+    "reduce-overhead:tuned": functools.partial(compiled, mode="reduce-overhead", is_tuned=True),
     "openvino": OpenVINO,
     "torch_lazy": ours,
     "bridge": functools.partial(ours, bridge=True),

@@ -47,14 +47,14 @@ class Worker:
             figures = self._answers.get(timeout=seconds)
         except queue.Empty:
             self.failure = f"over {seconds:g} s"
-            self._kill()
+            self.kill()
             return
         if figures is None:
             self.failure = "failed"
         else:
             self.figures.append(figures)
 
-    def _kill(self) -> None:
+    def kill(self) -> None:
         # The whole group, since compilers run in processes of their own.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -68,7 +68,7 @@ class Worker:
         if self._process.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(0 if error_type else 10)
-            self._kill()
+            self.kill()
 
 
 def take_turns(commands: dict[str, list[str]], steps: int) -> dict[str, list[dict]]:

@@ -44,7 +44,7 @@ def gpu():
 
 simulated = getattr(sys.modules.get("simulated_gpu"), "state", None)
 needs_simulation = pytest.mark.skipif(not simulated, reason="only the simulated GPU can show it")
-COMPILERS = ["inductor"] if torch.backends.cuda.is_built() else []
+COMPILERS = ["inductor"] if not simulated or "simulated_triton" in sys.modules else []
 KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,

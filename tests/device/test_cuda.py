@@ -9,27 +9,28 @@ import torch
 from helpers import SUPPORT, run_python, run_script
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
-simulated = pytest.mark.skipif(
-    torch.backends.cuda.is_built(), reason="the simulated GPU needs a build without CUDA"
-)
+simulated = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a real GPU")
 
 
-def run_cases(*options, **environment):
+def run_cases(*options, file="cuda_cases.py", **environment):
     paths = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     environment |= {"TORCH_LAZY_DEVICE_TYPE": "cuda", "PYTHONPATH": paths}
-    cases = Path(__file__).with_name("cuda_cases.py")
+    cases = Path(__file__).parent / file
     run_python("-m", "pytest", "-q", cases, *options, **environment)
 
 
 @needs_gpu
-def test_on_a_gpu():
-    run_cases()
+@pytest.mark.parametrize(
+    "file", ["cuda_cases.py", "triton_cases.py", "../integrations/nccl_cases.py"]
+)
+def test_on_a_gpu(file):
+    run_cases(file=file)
 
 
 @simulated
 def test_on_a_simulated_gpu_of_the_second_rank():
     """`make test-simulated-gpu` runs the slower cases too."""
-    quick = "not (training or layers or inductors or torchscript or (checking and bad_index))"
+    quick = "not (training or inductors or custom or bridge or torchscript or checking)"
     run_cases("-p", "simulated_gpu", "-k", quick, LOCAL_RANK="1")
 
 

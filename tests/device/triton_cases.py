@@ -70,7 +70,7 @@ def test_regions_give_the_cpus_losses(monkeypatch):
     monkeypatch.setattr(regions, "hardware", types.SimpleNamespace(on_gpu=False))
     monkeypatch.setattr(backend, "_build", backend._build if IS_SIMULATED else STOCK_BUILD)
     torch_lazy.config.compile = "background"
-    model, losses = functools.partial(llama, layers=4), []
+    model, losses = functools.partial(llama, layers=8), []
     for step, loss in enumerate(training_losses(model, LAZY, 5)):
         losses.append(loss)
         if step == 2:

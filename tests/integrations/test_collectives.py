@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from helpers import CPU, LAZY, assert_same, count, fallbacks, ramp, run_script
 
 import torch_lazy
 from torch_lazy import mark_step
+from torch_lazy.integrations import batches, collectives
 from torch_lazy.runtime.execute import futures
 from torch_lazy.trace.storage.buffer import buffer_of
 
@@ -362,3 +364,31 @@ def test_import_needs_no_distributed_and_loads_no_sharding():
         torch_lazy.integrations.install()
         assert not {"torch.distributed.fsdp", "torch.distributed.tensor"} & set(sys.modules)
     """)
+
+
+def test_a_coalesced_send_keeps_its_copy_until_the_batch_has_ended(monkeypatch):
+    """As NCCL does, the stand-in gives no work for a call in a batch, and keeps no tensor."""
+    sent, work = [], mock.Mock(**{"is_completed.return_value": False})
+    monkeypatch.setattr(
+        collectives, "op_named", lambda _: lambda tensors, *_: sent.append(weakref.ref(*tensors))
+    )
+    monkeypatch.setattr(collectives.distributed, "unbox_work", lambda boxed: None)
+    batches.start()
+    collectives._collective("send", [ramp(3).to(LAZY) + 1], None, 1, 0)
+    batches.end(work)
+    futures.make_room()
+    assert_same(sent[0](), ramp(3) + 1)
+    work.is_completed.return_value = True
+    futures.make_room()
+    assert work.wait.called and sent[0]() is None
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_is_saved_on_a_machine_that_has_a_gpu(monkeypatch, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(dcp.filesystem, "_get_device_module", lambda _: mock.MagicMock())
+    dcp.save({"x": ramp(3).to(LAZY) + 1}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.load(state := {"x": torch.zeros(3)}, checkpoint_id=tmp_path, no_dist=True)
+    assert_same(state["x"], ramp(3) + 1)

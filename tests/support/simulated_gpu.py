@@ -3,6 +3,7 @@
 Their tensors are plain ones on the CUDA dispatch key, and their kernels are the CPU's. Like real
 ones they refuse to mix with other devices, draw from a generator of their own, and remember a bad
 index. So they show where data is and which op is called, but nothing about CUDA's own kernels.
+Autograd works on the lazy device, but not on these: its engine asks the driver for them.
 """
 
 import contextlib
@@ -139,14 +140,14 @@ def launch(kernel, args):
     if state.capture is None:
         call()
     else:
-        state.capture.add(None, call, list(zip(args, call.args, strict=True)))
+        state.capture.calls.append((call, None))
 
 
 class _Graph:
     """Like a CUDA graph, it runs nothing while it captures, and replays on the same memory."""
 
     def __init__(self):
-        self._calls = []
+        self.calls = []
         self.seed = None
 
     def add(self, op, call, pairs):
@@ -156,14 +157,14 @@ class _Graph:
         returned = call()
         for tensor, contents in before:
             tensor.untyped_storage().copy_(contents)
-        self._calls.append((call, returned))
+        self.calls.append((call, returned))
         return returned
 
     def replay(self):
         state.replays += 1
         self.seed.fill_(0)
         with torch.inference_mode():  # Kernels care nothing for the kinds of tensors.
-            for call, returned in self._calls:
+            for call, returned in self.calls:
                 for old, new in zip(tree_leaves(returned), tree_leaves(call()), strict=True):
                     if isinstance(old, torch.Tensor) and old is not new:
                         old.copy_(new)
@@ -209,6 +210,12 @@ def _borrow_device_guard():
     guards[1] = guards[0]
 
 
+def _pinned(tensor):
+    copy = tensor.clone()
+    copy.untyped_storage().is_locked = True
+    return copy
+
+
 def _wait(device=None):
     state.waits += 1
 
@@ -230,6 +237,8 @@ vars(torch.cuda).update(
     get_device_name=lambda device=None: "simulated",
     mem_get_info=lambda device: (state.free_bytes, TOTAL_BYTES),
     memory_reserved=lambda device=None: 0,
+    max_memory_reserved=lambda device=None: 0,
+    reset_peak_memory_stats=lambda device=None: None,
     empty_cache=lambda: None,
     get_per_process_memory_fraction=lambda device: 1.0,
     memory_stats_as_nested_dict=lambda device: {
@@ -246,4 +255,5 @@ torch._fused_sdp_choice = simulated_kernels.choose_attention
 torch._C._select_batch_norm_backend = simulated_kernels.choose_batch_norm
 torch._C._get_cudnn_batch_norm_reserve_space_size = lambda x, is_training: 0
 torch.backends.cudnn.m.is_available = lambda: True
-torch.Tensor.pin_memory = torch.Tensor.clone
+torch.Tensor.pin_memory = _pinned
+torch.Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "is_locked")

@@ -172,7 +172,12 @@ def _rnn_backward(*args):
     operands, sizes = _lstm_layer(*args[:6], *args[10:])
     y, for_y, *for_states = args[6:10]
     assert args[16], "the forward pass must have been for training"
-    saved = y, *(x[0] for x in _rnn(*args[:6], *args[10:])[1:3]), for_y, *(x if x is None else x[0] for x in for_states)
+    saved = (
+        y,
+        *(x[0] for x in _rnn(*args[:6], *args[10:])[1:3]),
+        for_y,
+        *(x if x is None else x[0] for x in for_states),
+    )
     options = False, *sizes, True, False, [], False, args[-2]
     x, *weights, h, c = aten.mkldnn_rnn_layer_backward(*operands, *saved, *options)
     return x, h[None], c[None], weights[: args[2]]

@@ -1,7 +1,7 @@
 """A pytest plug-in that lets Inductor compile for the simulated GPU, as if that were an H100.
 
-It needs PyTorch's CUDA build. Triton's interpreter runs the kernels. A process cannot both interpret
-and compile them, so at the end this file runs as a script, which compiles each for sm90.
+It needs PyTorch's CUDA build. Triton's interpreter runs the kernels. A process cannot both
+interpret and compile them, so at the end this file runs as a script, which compiles each for sm90.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.interpreter import InterpreterBuilder
 
 H100 = types.SimpleNamespace(
     name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, warp_size=32,
@@ -87,6 +88,13 @@ def _run_kernels_on_the_host():
         with torch.no_grad(), np.errstate(all="ignore"):
             simulated_gpu.launch(lambda *given: run(kernel, *given, **options), args)
 
+    def atomic(builder, op, *operands):
+        """The interpreter's own reads a broadcast operand as if it were dense."""
+        dense = (type(x)(np.ascontiguousarray(x.data), x.dtype) for x in operands[:3])
+        return stock_atomic(builder, op, *dense, *operands[3:])
+
+    stock_atomic = InterpreterBuilder.create_atomic_rmw
+    InterpreterBuilder.create_atomic_rmw = atomic
     async_compile.AsyncCompile.triton = noting
     triton_heuristics.CachingAutotuner.run = launch
     for name, function in FUNCTIONS.items():

@@ -16,7 +16,8 @@ from programs import PROGRAMS
 
 import torch_lazy
 
-WORKLOADS = runpy.run_path(str(ROOT / "benchmarks/workloads.py"))["WORKLOADS"]
+GROUPS = runpy.run_path(str(ROOT / "benchmarks/workloads.py"))
+WORKLOADS = GROUPS["SMALL_NETWORKS"] | GROUPS["ELEMENTWISE"] | GROUPS["TOWERS"]
 DTYPES = ("float32", "bfloat16")
 
 
