@@ -1,5 +1,6 @@
 """`export`, in both formats."""
 
+import contextlib
 import copy
 import os
 
@@ -179,6 +180,65 @@ def test_what_else_would_be_frozen_is_refused():
         with pytest.raises((RuntimeError, TypeError, ValueError), match=words):
             export(function, (ramp(3),), format=format)
     assert not layer.running_mean.any() and optimizer.param_groups[0]["lr"] == 1e-3
+
+
+@pytest.mark.parametrize("holder", ["data", "attribute", "dictionary"])
+def test_state_that_is_replaced_is_refused_and_put_back(holder):
+    layer = nn.Linear(3, 3).to(LAZY)
+    layer.hidden, table = ramp(3).to(LAZY), {"mean": ramp(3).to(LAZY)}
+    bias = layer.bias.cpu()
+
+    def step(x):
+        if holder == "data":
+            layer.bias.data = layer.bias.data - x
+        elif holder == "attribute":
+            layer.hidden = layer.hidden + x
+        else:
+            table["mean"] = table["mean"] / 2 + x
+
+    with pytest.raises(RuntimeError, match=r"test_export.py:\d+, .*update it in place"):
+        export(step, (ramp(3) + 1,))
+    assert_same([layer.bias, layer.hidden, table["mean"]], [bias, ramp(3), ramp(3)])
+
+
+def test_a_schedule_on_a_lazy_rate_is_refused_and_put_back():
+    weight = nn.Parameter(ramp(3).to(LAZY))
+    optimizer = torch.optim.SGD([weight], lr=torch.tensor(0.5).to(LAZY))
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="StepLR counts its steps"):
+        export(lambda x: schedule.step(), (ramp(3),))
+    assert schedule.last_epoch == 0
+    assert schedule.get_last_lr()[0].item() == optimizer.param_groups[0]["lr"].item() == 0.5
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_results_that_the_call_keeps_have_a_real_calls_values(is_refused):
+    def keep(x):
+        noise = torch.rand(3, device=x.device)
+        kept.extend([x.cos(), torch.ones(3).to(x.device).add_(x), x + noise])
+        return x.sum().item() if is_refused else x
+
+    kept = []
+    torch.manual_seed(0)
+    with pytest.raises(RuntimeError, match="it reads") if is_refused else contextlib.nullcontext():
+        export(keep, (ramp(3),))
+    keep(ramp(3))
+    assert_same(kept[:3], kept[3:])
+
+
+def test_a_modules_cache_is_put_back_with_its_length():
+    class Rotary(nn.Module):
+        length, table = 0, None
+
+        def forward(self, x):
+            if len(x) > self.length:
+                self.length, self.table = len(x), torch.arange(len(x), device=x.device).cos()
+            return x * self.table
+
+    model, wanted = Rotary(), Rotary()(ramp(3))
+    assert_same(export(model, (ramp(3),)).module()(ramp(3)), wanted)
+    assert_same(model(ramp(3).to(LAZY)), wanted)
 
 
 def run_elsewhere(exported, batches, folder):

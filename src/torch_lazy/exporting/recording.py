@@ -14,6 +14,7 @@ from torch_lazy._torch.modes import as_if_exporting, bare_kernels, no_overrides,
 from torch_lazy.backends.base import vector_of
 from torch_lazy.config import config
 from torch_lazy.device import module
+from torch_lazy.exporting.kept_results import compute_kept_results
 from torch_lazy.exporting.python_state import PythonState, Refused
 from torch_lazy.graph import Graph
 from torch_lazy.lowering.lower import lower
@@ -62,6 +63,13 @@ class Recording:
 
 
 def record(fn: Callable[..., Any], args: Any, kwargs: Any, fuses_draws: bool) -> Recording:
+    with contextlib.ExitStack() as afterwards:  # Once our own references to results are gone.
+        return _record(fn, args, kwargs, fuses_draws, afterwards)
+
+
+def _record(
+    fn: Any, args: Any, kwargs: Any, fuses_draws: bool, afterwards: contextlib.ExitStack
+) -> Recording:
     leaves, structure = pytree.tree_flatten((args, kwargs))
     device = next((x.device for x in leaves if is_lazy(x)), torch.device("lazy"))
     examples = pytree.tree_map_only(Tensor, _on_host, leaves)
@@ -73,6 +81,8 @@ def record(fn: Callable[..., Any], args: Any, kwargs: Any, fuses_draws: bool) ->
     module.synchronize(device)
     python = PythonState()
     with python.guarding(), _exporting(state_for(device), fuses_draws) as capture:
+        python.capture = capture
+        afterwards.callback(compute_kept_results, capture, python.buffers)
         args, kwargs = pytree.tree_unflatten(given, structure)
         results, returned = pytree.tree_flatten(fn(*args, **kwargs))
         results = [*map(_own_copy, results)]
