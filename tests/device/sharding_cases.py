@@ -131,6 +131,19 @@ def test_state_and_gradients_follow_their_parameter_and_are_updated_in_place():
     assert before.is_deleted()
 
 
+def test_a_weight_that_is_cast_keeps_its_mark():
+    use("xla", check="first")
+    layer = torch.nn.Linear(8, 8, bias=False).to(LAZY)
+    mark_sharding(layer.weight, Mesh((N,), ("model",)), ("model", None))
+    optimizer = torch.optim.AdamW(layer.bfloat16().parameters())
+    for _ in range(3):
+        layer(ramp(4, 8).bfloat16().to(LAZY)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        mark_step(wait=True)
+    assert [*bytes_by_device([layer.weight]).values()] == [layer.weight.nbytes // N] * N
+
+
 def test_a_model_that_is_made_on_the_device_is_never_whole_on_one(monkeypatch):
     backend, shares = torch_lazy.get_backend("xla"), []
     shard = backend.shard

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import threading
+import types
 
 import pytest
 import torch
@@ -41,6 +42,21 @@ def test_nested_batches_keep_their_types_and_the_originals_stay():
     moved = got["a"][0].first, got["a"][1].value, got["b"]["c"], got["d"].data
     assert all(each.device.type == "lazy" and torch.equal(each.cpu(), x) for each in moved)
     assert got["a"][0].second == "text" and got["d"].batch_sizes.is_cpu and batch["b"]["c"] is x
+
+
+def test_other_containers_are_moved_too():
+    x, rows = ramp(2), type("Rows", (list,), {})
+    batch = rows([x]), types.MappingProxyType({"x": x}), types.SimpleNamespace(x=x)
+    ((first, second, third),) = DeviceLoader([batch])
+    assert {each.device.type for each in (first[0], second["x"], third.x)} == {"lazy"}
+    assert type(first) is rows and batch[0][0] is x
+
+
+def test_it_has_the_loaders_attributes_and_the_callers_grad_mode():
+    assert DeviceLoader(DataLoader(range(5))).dataset == range(5)
+    with torch.no_grad():
+        assert not any(DeviceLoader(torch.is_grad_enabled() for _ in range(3)))
+    assert all(DeviceLoader(torch.is_grad_enabled() for _ in range(3)))
 
 
 def test_it_loads_ahead_by_at_most_its_prefetch_and_ends_its_thread_on_a_break():

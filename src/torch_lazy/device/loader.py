@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import queue
 import threading
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,6 +35,12 @@ class DeviceLoader:
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
 
+    def __getattr__(self, name: str) -> Any:
+        """The loader's own, such as `dataset` and `sampler`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
     def __iter__(self) -> Iterator[Any]:
         device = named_device(self._device or "lazy")
         batches = (_moved(each, device) for each in self._loader)
@@ -43,6 +50,8 @@ class DeviceLoader:
         ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         room, stop = threading.Semaphore(self._prefetch), threading.Event()
 
+        @torch.inference_mode(torch.is_inference_mode_enabled())
+        @torch.set_grad_enabled(torch.is_grad_enabled())
         def load() -> None:
             try:
                 while room.acquire() and not stop.is_set():
@@ -81,6 +90,14 @@ def _moved(batch: Any, device: torch.device | None) -> Any:
             return item.to(device)
         if _has_to(item):
             return copy.copy(item).to(device)
+        if isinstance(item, Mapping):
+            return {key: _moved(value, device) for key, value in item.items()}
+        if isinstance(item, list):
+            items = copy.copy(item)
+            items[:] = [_moved(each, device) for each in item]
+            return items
+        if isinstance(item, SimpleNamespace):
+            return SimpleNamespace(**_moved(vars(item), device))
         if dataclasses.is_dataclass(item) and not isinstance(item, type):
             names = [each.name for each in dataclasses.fields(item) if each.init]
             return dataclasses.replace(item, **{x: _moved(getattr(item, x), device) for x in names})

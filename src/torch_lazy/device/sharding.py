@@ -150,6 +150,8 @@ def _move(buffer: Buffer, wanted: Sharding, backend: Backend) -> None:
 
 
 def _mark_gradient(parameter: Any) -> None:
+    if is_lazy(parameter):
+        _mark(parameter, _parameters[parameter])  # `Module.to` may have given it another buffer.
     if is_lazy(parameter.grad):
         _mark(parameter.grad, _parameters[parameter])
 
