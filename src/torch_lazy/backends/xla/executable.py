@@ -29,7 +29,7 @@ def to_stablehlo(graph: Graph, device: Any) -> jax.stages.Lowered:
         outputs = [arrays[graph.outputs[i]] for i in _output_order(graph)]
         return outputs, functools.reduce(jnp.logical_and, flags) if flags else None
 
-    inputs: Any = jax.sharding.SingleDeviceSharding(device)
+    inputs: Any = jax.sharding.make_single_device_sharding(device)
     outputs = inputs
     if graph.mesh:
         inputs = tuple(map(meshes.to_jax, graph.input_shardings))

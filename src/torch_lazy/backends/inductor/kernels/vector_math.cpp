@@ -10,14 +10,15 @@ namespace quick {
   inline T name(T x) {   \
     return x.name();     \
   }
-AS_PYTORCH(erf)
-AS_PYTORCH(exp)
-AS_PYTORCH(log) AS_PYTORCH(tanh)
+AS_PYTORCH(erf);
+AS_PYTORCH(exp);
+AS_PYTORCH(log);
+AS_PYTORCH(tanh);
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #define INLINE inline __attribute__((always_inline))
 
-    using Floats = at::vec::Vectorized<float>;
+using Floats = at::vec::Vectorized<float>;
 using Ints = at::vec::Vectorized<int32_t>;
 using Pair = at::vec::VectorizedN<float, 2>;
 

@@ -63,7 +63,9 @@ def _zeta(s: Any, q: Array) -> Array:
     positive, mirrored, beyond = lax.zeta(jnp.broadcast_to(s, starts.shape), starts)
     value = positive + jnp.where(q < 0, lax.pow(-jnp.ones_like(s), s) * (mirrored - beyond), 0)
     is_pole = (s == 1) | ((q <= 0) & (q == jnp.floor(q)))
-    return jnp.where(s < 1, np.nan, jnp.where(is_pole, np.inf, value))
+    return jnp.where(
+        (s < 1) | ((q == np.inf) & ~is_pole), np.nan, jnp.where(is_pole, np.inf, value)
+    )
 
 
 @_in_float64("digamma", "prims::digamma")
