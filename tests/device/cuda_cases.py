@@ -112,6 +112,7 @@ def test_training_matches_the_cpu(name):
         (lambda: torch.nn.GroupNorm(2, 4), ramp(2, 3, 3, 4).permute(0, 3, 1, 2), None),
         (lambda: torch.nn.BatchNorm2d(4), ramp(2, 3, 3, 4).permute(0, 3, 1, 2), "cudnn_batch_norm"),
         (lambda: torch.nn.BatchNorm1d(4, affine=False), ramp(2, 4, 3), None),
+        (lambda: torch.nn.InstanceNorm1d(4, affine=True), ramp(2, 4, 3), None),
     ],
 )
 def test_layers_whose_kernels_depend_on_the_device(build, x, kernel, backend):
@@ -373,6 +374,15 @@ def test_cuda_graphs_give_way_to_a_run_that_needs_room(free_bytes, is_kept, gpu,
     monkeypatch.setattr(simulated, "free_bytes", free_bytes)
     assert torch.ones(1000, device=LAZY).sum().item() == 1000
     assert (replayed in graph_pool.holders) is is_kept
+
+
+def test_a_graph_that_is_crowded_out_in_each_step_is_seldom_captured(gpu):
+    (replayed, _), x, captures = captured(gpu), torch.ones(3, device=gpu), 0
+    for _ in range(60):
+        graph_pool.make_room(1 << 60)
+        assert replayed([x])[0].tolist() == [2] * 3
+        captures += replayed in graph_pool.holders
+    assert captures == 2
 
 
 def test_capturing_stops_if_inputs_keep_starting_to_move(gpu):

@@ -134,8 +134,9 @@ def _efficient_backward(grad, query, key, value, bias, output, log_sum, *rest, s
 def choose_batch_norm(x, weight, bias, *rest):
     if not x.is_cuda:
         return _select_on_cpu(x, weight, bias, *rest)
-    is_affine = weight is not None and bias is not None
-    is_cudnns = torch.backends.cudnn.enabled and is_affine and x.dim() > 2
+    if any(each is None for each in (weight, bias, *rest)):
+        raise TypeError("_select_batch_norm_backend(): incompatible function arguments")
+    is_cudnns = torch.backends.cudnn.enabled and x.dim() > 2
     kinds = torch._C._BatchNormBackend
     return kinds.Cudnn if is_cudnns and x.dtype is not torch.bfloat16 else kinds.Native
 

@@ -15,11 +15,13 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def suits_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, eps: float) -> bool:
     """In training. A graph has no place for the reserve that a few of its kernels want."""
+    if any(each is None for each in (weight, bias, mean, var)):  # PyTorch's binding takes no None.
+        return False
     backend = _C._select_batch_norm_backend(x, weight, bias, mean, var, True, eps)
     return (
         backend == _C._BatchNormBackend.Cudnn
         and x.is_contiguous(memory_format=_format_of(x))
-        and all(each is None or each.is_contiguous() for each in (weight, bias, mean, var))
+        and all(each.is_contiguous() for each in (weight, bias, mean, var))
         and not _C._get_cudnn_batch_norm_reserve_space_size(x, True)
     )
 

@@ -12,8 +12,8 @@ from torch_lazy._torch.modes import no_user_modes
 from torch_lazy.device.kernels import serves
 from torch_lazy.memory import hardware
 
-_MASKED_FOR_CUDNN = -65504.0
-"""Eager gives it this in place of minus infinity."""
+_MASKED_FOR_CUDNN = -65504.0 if torch.__version__ < "2.12" else -torch.inf
+"""What eager gives it for a key that is masked."""
 
 _unfused: Callable[..., torch.Tensor] = composite_kernel(aten.scaled_dot_product_attention.default)
 

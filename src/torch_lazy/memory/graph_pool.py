@@ -31,11 +31,11 @@ def free_bytes() -> int:
 def make_room(needed: int) -> None:
     """Before a run that is not captured, and takes at most that many bytes."""
     if holders and needed > free_bytes() - nbytes:
-        release()
+        release(is_crowded_out=True)
 
 
-def release() -> None:
+def release(is_crowded_out: bool = False) -> None:
     """The graphs are captured again once they have had a few runs without this."""
     for each in list(holders):
-        each.drop()
+        each.drop(is_crowded_out)
     torch.cuda.empty_cache()

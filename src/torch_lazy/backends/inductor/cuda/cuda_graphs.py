@@ -19,6 +19,7 @@ from torch_lazy.memory import graph_pool
 WARM_UP_RUNS = 2
 """They tune the kernels and start the libraries, and show which inputs move."""
 MAX_CAPTURES = 4
+BACK_OFF = 4
 BYTES_PER_LAUNCH = 4 << 20
 """What a GPU copies, at the least, in the time that Python takes to launch a kernel."""
 
@@ -41,7 +42,7 @@ class Replayed:
         self._affordable_bytes = launches * BYTES_PER_LAUNCH
         self._output_bytes = 0
         self._written = written
-        self._runs = 0
+        self._runs, self._warm_up_runs = 0, WARM_UP_RUNS
         self._captures_left = MAX_CAPTURES
         self._addresses: list[int] = []
         self._moving: set[int] = set()
@@ -53,7 +54,7 @@ class Replayed:
         if self._captures_left or self._graph is not None:
             self._follow(list(map(torch.Tensor.data_ptr, inputs)))
         self._runs += 1
-        if self._graph is None and self._runs > WARM_UP_RUNS and self._captures_left:
+        if self._graph is None and self._runs > self._warm_up_runs and self._captures_left:
             self._capture(inputs)
         if self._graph is None:
             graph_pool.make_room(self._nbytes)
@@ -82,9 +83,10 @@ class Replayed:
         self._graph, self._copies, self._outputs = None, {}, ()
         graph_pool.holders.discard(self)
 
-    def drop(self) -> None:
-        """To free its memory. That capture does not count."""
+    def drop(self, is_crowded_out: bool = False) -> None:
+        """To free its memory. That capture does not count, but a rival may be back in each step."""
         self._forget()
+        self._warm_up_runs *= BACK_OFF if is_crowded_out else 1
         self._runs, self._captures_left = 0, self._captures_left + 1
 
     def pool(self) -> Any:
