@@ -53,10 +53,8 @@ def llama_losses(device, kind, layers=1, steps=4):
         losses.append(EXAMPLE["train_step"](model, optimizer, tokens).item())
     if device == LAZY:
         # The batch goes up. The mask's test and the loss come down.
-        assert (count("BackendUpload") - uploads[0], count("BackendDownload") - uploads[1]) <= (
-            1,
-            2,
-        )
+        assert count("BackendUpload") - uploads[0] <= 1
+        assert count("BackendDownload") - uploads[1] <= 2
         assert not fallbacks() and not count("ExecuteMixed")
         state = [x for each in optimizer.state.values() for x in each.values() if x.dim()]
         tensors = [*model.parameters(), *state]
@@ -132,7 +130,7 @@ def test_state_and_gradients_follow_their_parameter_and_are_updated_in_place():
 
 
 def test_a_weight_that_is_cast_keeps_its_mark():
-    use("xla", check="first")
+    torch_lazy.config.check = "first"
     layer = torch.nn.Linear(8, 8, bias=False).to(LAZY)
     mark_sharding(layer.weight, Mesh((N,), ("model",)), ("model", None))
     optimizer = torch.optim.AdamW(layer.bfloat16().parameters())

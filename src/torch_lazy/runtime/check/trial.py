@@ -1,5 +1,6 @@
 """Running a tape both ways, compiled and then interpreted, in about the memory of one."""
 
+import contextlib
 import errno
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +8,9 @@ from typing import Any
 
 import torch
 
-from torch_lazy.backends.base import Executable
+from torch_lazy.backends.base import Backend, Executable, shards
+from torch_lazy.backends.transfer import shard
+from torch_lazy.graph.sharding import Sharding
 from torch_lazy.memory import allocator
 from torch_lazy.runtime.check import closeness, referee
 from torch_lazy.runtime.check.replay import replay
@@ -38,6 +41,7 @@ class Trial:
         self._before, self._got = Stash(program.layouts), Stash(program.layouts)
         self._inputs: dict[int, Any] = dict(run.values)
         """Those that the stash lacks."""
+        self._shardings: dict[int, tuple[str, Backend, Sharding]] = {}
 
     def compare(
         self, compiled: Compiled, run: Run, execute: Callable[[Executable, Sequence[Any]], Any]
@@ -65,7 +69,7 @@ class Trial:
             else:
                 self._find(f"it missed an error: {error}")
             return False
-        run.values.update(wanted)
+        run.values.update(wanted | self._divided_as_compiled(wanted))
         run.settle()
         try:
             self._judge(wanted)
@@ -97,6 +101,7 @@ class Trial:
             results, passed = compiled.try_on(run, execute)
             for slot in self.outputs if passed else ():
                 self._got.put(slot, results[slot])
+                self._note_sharding(slot, results[slot])
         finally:
             results = {}
             self._put_back(run, at_stake)
@@ -109,6 +114,20 @@ class Trial:
                 self._put_back(run, {slot})
                 self.mismatch = "it overwrote an input that was not donated"
         return passed
+
+    def _note_sharding(self, slot: int, result: Any) -> None:
+        if isinstance(result, BackendData) and shards(result.backend):
+            sharding = result.backend.sharding_of(result.data)
+            if sharding and sharding.spec:
+                self._shardings[slot] = result.name, result.backend, sharding
+
+    def _divided_as_compiled(self, wanted: dict[int, torch.Tensor]) -> dict[int, Any]:
+        """Or what reads them would be compiled twice: for whole values, and then for pieces."""
+        divided = {}
+        with contextlib.suppress(Exception):  # They serve on the host too.
+            for slot, (name, backend, sharding) in self._shardings.items():
+                divided[slot] = BackendData(name, backend, shard(backend, wanted[slot], sharding))
+        return divided
 
     def _put_back(self, run: Run, slots: set[int]) -> None:
         values = run.for_write(slots)
