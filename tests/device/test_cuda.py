@@ -30,8 +30,8 @@ def test_on_a_gpu(file):
 @simulated
 def test_on_a_simulated_gpu_of_the_second_rank():
     """`make test-simulated-gpu` runs the slower cases too."""
-    quick = "not (training or inductors or custom or bridge or torchscript or checking)"
-    run_cases("-p", "simulated_gpu", "-k", quick, LOCAL_RANK="1")
+    slow = "training or inductors or custom or bridge or torchscript or (checking and bad_index)"
+    run_cases("-p", "simulated_gpu", "-k", f"not ({slow})", LOCAL_RANK="1")
 
 
 def test_asking_for_a_gpu_where_there_is_none():
