@@ -151,11 +151,6 @@ def benchmark(args, scratch: Path, environment: dict[str, str], deadlines) -> tu
     return rows, {", ".join(key): logs[key].read_text(errors="replace") for key in failed}
 
 
-def table(*lines) -> str:
-    lines = lines[0], ["---"] * len(lines[0]), *lines[1:]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def timings(rows: dict) -> str:
     def ratio(row, name, other):
         ratios = speed_report.speed_ups(row, name, other)
@@ -174,14 +169,14 @@ def timings(rows: dict) -> str:
         )
 
     heading = "Workload", "System", "ms", "Over eager", f"Over {PEER}", "MB", "Warm-up, s", "Counts"
-    return table(
-        heading, *((x, name, *cells(row, name)) for x, row in rows.items() for name in row)
-    )
+    lines = ((x, name, *cells(row, name)) for x, row in rows.items() for name in row)
+    return speed_report.table([heading, *lines])
 
 
 def report(title: str, jobs: dict, rows: dict, logs: dict) -> str:
     results = ((name, outcome, f"{seconds:.0f}") for name, (outcome, seconds, _) in jobs.items())
-    parts = [f"# {title}\n", table(("Job", "Outcome", "Seconds"), *results), timings(rows)]
+    outcomes = speed_report.table([("Job", "Outcome", "Seconds"), *results])
+    parts = [f"# {title}\n", outcomes, timings(rows)]
     outputs = {name: (text, outcome == "passed") for name, (outcome, _, text) in jobs.items()}
     for name, (text, is_brief) in (outputs | {x: (log, False) for x, log in logs.items()}).items():
         lines = text.strip().splitlines()[-(4 if is_brief else TAIL_LINES) :]

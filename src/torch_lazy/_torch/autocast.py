@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from torch_lazy._torch.tensors import names_lazy
+
 _C: Any = torch._C
 
 KEY = "AutocastIPU"
@@ -83,7 +85,7 @@ def _accept_lazy(name: str, for_lazy: Callable[..., Any]) -> None:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         device_type = args[0] if args else kwargs.get("device_type")
-        if not isinstance(device_type, str) or device_type.partition(":")[0] != "lazy":
+        if not isinstance(device_type, str) or not names_lazy(device_type):
             return original(*args, **kwargs)
         kwargs.pop("device_type", None)
         return for_lazy(*args[1:], **kwargs)

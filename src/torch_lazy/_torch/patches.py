@@ -11,6 +11,7 @@ from torch.optim.optimizer import _get_capturable_supported_devices as _stock_ca
 
 from torch_lazy._torch.dispatch import names_with_kernel
 from torch_lazy._torch.imports import rebind, when_imported
+from torch_lazy._torch.tensors import names_lazy
 
 _C: Any = torch._C
 
@@ -70,7 +71,7 @@ def allow_generators(hardware_for: Callable[[torch.device], torch.device]) -> No
 
     def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
         device = args[0] if args else kwargs.get("device")
-        if len(args) + len(kwargs) == 1 and str(device).partition(":")[0] == "lazy":
+        if len(args) + len(kwargs) == 1 and names_lazy(device):
             return stock.__call__(cls, hardware_for(torch.device(str(device))))
         return stock.__call__(cls, *args, **kwargs)
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
+from torch_lazy._torch.tensors import names_lazy
+
 _C: Any = torch._C
 
 # On torch 2.11 a storage without an allocator can never change its size.
@@ -69,7 +71,7 @@ def override_constructor(construct: Callable[..., Any]) -> None:
     original: Any = torch.UntypedStorage.__new__
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if str(kwargs.get("device")).partition(":")[0] == "lazy":
+        if names_lazy(kwargs.get("device")):
             return construct(*args, **kwargs)
         return original(cls, *args, **kwargs)
 

@@ -98,3 +98,8 @@ def examples(sizes: Any) -> list[int]:
 def storage_identity(tensor: torch.Tensor) -> int:
     """Equal for tensors that share a storage, even an empty or a fake one."""
     return tensor.untyped_storage()._cdata
+
+
+def names_lazy(device: object) -> bool:
+    """For a device or its name, and any other value. `torch.device` would raise for some."""
+    return str(device).partition(":")[0] == "lazy"

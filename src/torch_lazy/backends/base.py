@@ -47,8 +47,10 @@ class Backend(abc.ABC):
     once. If the backend can be serialised, several workers may compile them at the same time."""
 
     _takes_lstm_layers = False
+    """Whether an LSTM is recorded a layer at a time, as ops that only PyTorch can run."""
+
     _serves_any_gpu = False
-    """Whether an LSTM is recorded a layer at a time, as ops that only PyTorch's CPU can run."""
+    """Whether what was compiled for one GPU can be loaded for another of its model."""
 
     def fits_sizes(self, executable: Executable, sizes: Sequence[int]) -> bool:
         """Whether what the compiler assumed of the symbols holds for these values."""

@@ -7,6 +7,7 @@ import torch
 from torch import UntypedStorage
 
 from torch_lazy._torch import storages
+from torch_lazy._torch.tensors import names_lazy
 from torch_lazy.device.storage import take_dtype_from_first_tensor
 from torch_lazy.device.storage_methods import upload
 
@@ -21,7 +22,7 @@ def _tag(storage: Any) -> str | None:
 
 
 def _restore(storage: Any, location: str) -> UntypedStorage | None:
-    if location.partition(":")[0] != "lazy":
+    if not names_lazy(location):
         return None
     return take_dtype_from_first_tensor(upload(storage, location))
 

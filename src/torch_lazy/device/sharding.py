@@ -43,9 +43,8 @@ class Mesh:
         names = axes_in(axis_names)
         if not sizes or min(sizes) < 1:
             raise ValueError(f"a mesh's shape needs positive sizes, but is {sizes}")
-        if not all(isinstance(x, str) for x in names) or not len({*names}) == len(names) == len(
-            sizes
-        ):
+        are_strings = all(isinstance(x, str) for x in names)
+        if not (are_strings and len({*names}) == len(names) == len(sizes)):
             raise ValueError(
                 f"a mesh of shape {sizes} needs a name of its own for each axis: {names}"
             )

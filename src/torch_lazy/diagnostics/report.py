@@ -158,13 +158,13 @@ def _state_of(entry: Entry, compiling: dict[CompileState, float]) -> str:
     return "not compiled"
 
 
-def _verdict(recent: list[tuple[bool, str, str]], costly: list[Finding]) -> str:
+def _verdict(recent: list[tuple[bool, str]], costly: list[Finding]) -> str:
     if not recent:
         return "torch_lazy: nothing has run yet."
-    compiled = sum(is_compiled for is_compiled, _, _ in recent)
+    compiled = sum(is_compiled for is_compiled, _ in recent)
     # What came before the latest interpreted cut was warming up.
     streak = [*itertools.takewhile(lambda each: each[0], reversed(recent))]
-    sites = {site for _, _, site in streak}
+    sites = {site for _, site in streak}
     if len(streak) * 2 >= len(recent):
         ran = f"the last {counted(len(streak), 'cut')} ran compiled"
         if any(each.kind == "backend fallback" or each.site in sites for each in costly):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.imports import rebind, when_imported
+from torch_lazy._torch.tensors import names_lazy
 from torch_lazy.integrations import trainer
 
 
@@ -14,10 +15,6 @@ def install() -> None:
     when_imported("safetensors", _let_safetensors_load)
     when_imported("transformers.integrations.hub_kernels", _skip_hub_kernels)
     trainer.install()
-
-
-def _is_lazy(device: Any) -> bool:
-    return str(device).partition(":")[0] == "lazy"
 
 
 class _Moving:
@@ -54,7 +51,7 @@ def _let_safetensors_load(module: Any) -> None:
 
     def open_file(_: type, filename: Any, framework: str, *args: Any, **kwargs: Any) -> Any:
         device = args[0] if args else kwargs.get("device")
-        if not _is_lazy(device) or framework not in ("pt", "torch", "pytorch"):
+        if not names_lazy(device) or framework not in ("pt", "torch", "pytorch"):
             return stock(filename, framework, *args, **kwargs)
         kwargs.pop("device", None)
         return _Moving(stock(filename, framework, "cpu", *args[1:], **kwargs), device)
@@ -73,6 +70,6 @@ def _skip_hub_kernels(module: Any) -> None:
 
     @functools.wraps(stock)
     def kernelize(model: Any, **options: Any) -> Any:
-        return model if _is_lazy(options.get("device")) else stock(model, **options)
+        return model if names_lazy(options.get("device")) else stock(model, **options)
 
     module._kernels_kernelize = kernelize

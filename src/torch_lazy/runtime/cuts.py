@@ -308,7 +308,7 @@ def _report(entry: Entry, cause: str, site: str, seconds: float, calls: _Calls) 
     is_whole = any(each is entry for each, _ in calls) or (
         entry.schedule is not None and len(calls) == len(entry.schedule.calls)
     )
-    events.current.recent.append((is_whole, cause, site))
+    events.current.recent.append((is_whole, site))
     if not calls:
         entry.seconds += seconds
     for name, line in _backend_fallbacks(calls):

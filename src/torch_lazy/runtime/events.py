@@ -66,10 +66,10 @@ class EventLog:
     spans: collections.deque[Span] = field(
         default_factory=lambda: collections.deque(maxlen=MAX_SPANS)
     )
-    recent: collections.deque[tuple[bool, str, str]] = field(
+    recent: collections.deque[tuple[bool, str]] = field(
         default_factory=lambda: collections.deque(maxlen=RECENT_CUTS)
     )
-    """For the latest cuts: whether each ran wholly compiled, its cause and its line."""
+    """For the latest cuts: whether each ran wholly compiled, and its line."""
     places: dict[tuple[str, str, str], Tally] = field(default_factory=dict)
     """By kind, such as "cut", "fallback" or "recompile"; by cause; and by the user's line."""
 

@@ -11,6 +11,7 @@ import torch
 
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.inductor.runtime import has_onednn, onednn_convolution, onednn_filter
+from torch_lazy._torch.library import define
 from torch_lazy.backends.inductor.kernels.ops import GEMM
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.builder import Builder
@@ -55,17 +56,18 @@ def _convolve(x: Any, weight: Any, bias: Any, *options: Any) -> torch.Tensor:
     return result.contiguous(memory_format=_CHANNELS_LAST)
 
 
-_library = torch.library.Library("torch_lazy", "FRAGMENT")
-_library.define("multiply(Tensor x, Tensor weight, Tensor? bias, bool transposed) -> Tensor")
-_library.define(
-    "convolve(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,"
-    " int groups) -> Tensor"
+# Inductor's fake tensors take the same code, which keeps nothing for them.
+_MULTIPLY = define(
+    "multiply(Tensor x, Tensor weight, Tensor? bias, bool transposed) -> Tensor",
+    _multiply,
+    _multiply,
 )
-for _name, _kernel in (("multiply", _multiply), ("convolve", _convolve)):
-    # Inductor's fake tensors take the same code, which keeps nothing for them.
-    _library.impl(_name, _kernel, "CPU")
-    torch.library.register_fake(f"torch_lazy::{_name}", _kernel, lib=_library)
-_ops: Any = torch.ops.torch_lazy
+_CONVOLVE = define(
+    "convolve(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,"
+    " int groups) -> Tensor",
+    _convolve,
+    _convolve,
+)
 
 
 class _Weight(NamedTuple):
@@ -147,7 +149,7 @@ def _prepared(b: Builder, node: Node, weight: _Weight) -> Node:
     if node.op is aten.convolution.default:
         x, _, *rest = node.args
         x = b.add(aten.clone.default, (x,), {"memory_format": _CHANNELS_LAST}, x)
-        return Node(_ops.convolve.default, (x, weight.source, *rest[:4], rest[6]), {}, node.results)
+        return Node(_CONVOLVE, (x, weight.source, *rest[:4], rest[6]), {}, node.results)
     bias, x, _ = (None, *node.args)[-3:]
     args = x, weight.source, bias, weight.is_transposed
-    return Node(_ops.multiply.default, args, {}, node.results)
+    return Node(_MULTIPLY, args, {}, node.results)
