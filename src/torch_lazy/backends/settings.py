@@ -9,6 +9,7 @@ import torch
 
 from torch_lazy._torch import flags
 from torch_lazy.config import config
+from torch_lazy.memory import hardware
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,9 +18,12 @@ class Settings:
     default_dtype: torch.dtype
     flags: flags.Flags
     skip_passes: tuple[str, ...] = field(default_factory=lambda: config.skip_passes)
+    device: torch.device = field(default_factory=lambda: hardware.device)
 
     def apply(self) -> None:
         """Only in a worker."""
+        if self.device != hardware.device:
+            hardware.use_gpu(self.device.index)
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.default_dtype)
         self.flags.apply()
