@@ -20,8 +20,9 @@ from torch_lazy.backends.inductor.cuda.cuda_graphs import (
     WARM_UP_RUNS,
     Replayed,
 )
+from torch_lazy.backends.inductor.cuda.early_results import MIN_LINES_AFTER
 from torch_lazy.backends.inductor.cuda.executable import Module
-from torch_lazy.memory import graph_pool, hardware
+from torch_lazy.memory import generator_states, graph_pool, hardware, mirrors
 from torch_lazy.runtime import cuts
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import buffer_of
@@ -229,6 +230,44 @@ def test_attentions_dropout_is_eagers_and_the_same_in_both_passes(kernel, backen
     assert not first.allclose(second)
 
 
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_replay_of_attention_draws_from_each_calls_state(kernel, gpu):
+    ops, options, calls = torch.ops.torch_lazy, (kernel, 0.5, False, None), []
+
+    def run(inputs):
+        calls.append(None)
+        x, *states = inputs
+        results = []
+        for state in (*states, states[0]):  # A checkpoint uses one twice.
+            y, log_sum = ops.gpu_attention(x, x, x, None, state, *options, True)
+            grads = ops.gpu_attention_backward(x, y, log_sum, x, x, x, None, state, *options, False)
+            results += y, grads[2]
+        return results
+
+    x, replayed = ramp(1, 2, 16, 64).sin().half().to(gpu), Replayed(run, (), 9, draws=[1, 2, 1])
+    for _ in range(WARM_UP_RUNS + 3):
+        inputs = [x, generator_states.take(1 << 20), generator_states.take(1 << 20)]
+        wanted, before = run(inputs), generator_states.generator().get_offset()
+        calls.clear()
+        assert_same(replayed(inputs), wanted, rtol=0.01, atol=0.01)
+        assert generator_states.generator().get_offset() == before
+    assert not calls and not wanted[0].cpu().allclose(wanted[2].cpu())
+
+
+@pytest.mark.skipif(bool(simulated), reason="its eager knows only the unfused form")
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("cudnn", torch.float16), ("efficient", torch.float32)]
+)
+def test_attention_over_a_row_that_is_all_masked_is_eagers(kernel, dtype, backend, gpu):
+    def attend(device):
+        x, mask = ramp(2, 4, 8, 64).sin().to(device, dtype), ramp(2, 1, 8, 8) > -1
+        mask[:, :, 3] = False
+        with sdpa_kernel(KERNELS[kernel]):
+            return F.scaled_dot_product_attention(x, x, x, mask.to(device))
+
+    assert_same(attend(LAZY), attend(gpu), rtol=1e-3, atol=1e-3)
+
+
 def test_attention_through_the_bridge_draws_anew_in_each_call():
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).float().sin()
@@ -243,6 +282,49 @@ def test_attention_through_the_bridge_draws_anew_in_each_call():
         results(torch.compile(attend, backend="lazy")), results(attend), rtol=0.01, atol=0.01
     )
     assert count("BridgeEntry")
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda mask: mask.bool().all(),
+        lambda mask: mask[1].bool().sum() == 3,
+        lambda mask: (mask.t().cumsum(0)[-1] > torch.arange(2, device=mask.device) + 2).any(),
+        lambda mask: (torch.arange(4, device=mask.device).diff() != 1).any(),
+    ],
+)
+@pytest.mark.parametrize("last", [0, 1])
+def test_a_question_about_an_uploaded_mask_cuts_nothing(question, last):
+    mask = torch.tensor([[1, 1, 1], [1, 1, last]])
+    wanted, uploaded = bool(question(mask)), mask.to(LAZY)
+    mask.zero_()
+    answer = question(uploaded)
+    assert bool(answer) is wanted and not count("UncachedCompile")
+    torch_lazy.mark_step()
+    assert answer.item() is wanted
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.mul_(0),
+        lambda x: (x[1:].zero_(), torch_lazy.mark_step()),
+        lambda x: torch.nonzero_static(x.new_ones(1), size=3, fill_value=0, out=x[:, None]),
+    ],
+)
+def test_an_upload_that_is_written_is_not_read_from_its_mirror(write, backend):
+    wanted = torch.ones(3, dtype=torch.long)
+    x = wanted.to(LAZY)
+    assert mirrors.of_upload(buffer_of(x).data) is not None
+    write(x), write(wanted)
+    assert not (x == 1).all() and x.tolist() == wanted.tolist() and x[2].item() == 0
+
+
+def test_an_upload_follows_the_download_that_fills_its_source():
+    x = torch.arange(1 << 10, device=LAZY)
+    for i in range(3):
+        on_host = (x + i).to("cpu", non_blocking=True)
+        assert on_host.to(LAZY)[-1].item() == 1023 + i
 
 
 def test_a_step_may_hold_more_masks_than_on_the_cpu():
@@ -420,6 +502,23 @@ def test_a_custom_op_is_not_captured(gpu, monkeypatch):
     generating(f"{source}# kernel.run()", monkeypatch)
     assert [counted(torch.ones(()).to(LAZY)).item() for _ in range(6)] == [2] * 6
     assert len(calls) == count("ExecuteCompiled") == 6
+
+
+def test_a_result_that_is_sent_early_is_each_runs_own(monkeypatch):
+    """Slow work comes before it, so a read that did not wait would give the last run's value."""
+    rest = "    args[0].add(1)  # kernel.run()\n" * MIN_LINES_AFTER * 2
+    slow = "" if simulated else "    torch.cuda._sleep(20_000_000)\n"
+    source = f"import torch\ndef call(args):\n{slow}    buf0 = args[0].sum()\n{rest}"
+    generating(f"{source}    return (buf0,)\n", monkeypatch)
+    totals = []
+    for step in range(8):
+        totals.append(torch.full((3,), float(step)).to(LAZY).sum())
+        torch_lazy.mark_step()
+        data = buffer_of(totals[-1]).data
+        assert totals[-1].item() == totals[-1].cpu() == 3 * step and mirrors.nearest(data).is_cpu
+    assert graph_pool.holders and [x.item() for x in totals] == [*range(0, 24, 3)]
+    use("interpreter")
+    assert totals[-1].add_(1).item() == 22
 
 
 def generating(source, monkeypatch, **constants):

@@ -2,22 +2,23 @@
 
 import dataclasses
 import functools
+import os
 import re
 import sys
 import types
 
 import pytest
 import torch
-from helpers import LAZY, assert_same, count, fallbacks, ramp, use
+from helpers import LAZY, SUPPORT, assert_same, count, fallbacks, ramp, use
 from models import bert, conv_net, llama, training_losses
 
 import torch_lazy
 from torch_lazy.backends.inductor import backend
+from torch_lazy.backends.inductor.cuda.early_results import HOOK
 from torch_lazy.backends.inductor.cuda.executable import Module
 from torch_lazy.graph import Device
 from torch_lazy.memory import graph_pool, hardware
-from torch_lazy.runtime import regions
-from torch_lazy.runtime.compile import build
+from torch_lazy.runtime import cuts, regions
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
 IS_SIMULATED = "simulated_gpu" in sys.modules
@@ -30,27 +31,61 @@ def compiled(monkeypatch):
     use("inductor")
     torch.empty(0).to(LAZY)
     made, stock = [], backend._build
-    if IS_SIMULATED:  # A worker would not have the simulation.
-        monkeypatch.setattr(build, "_ask_worker", lambda *_: None)
-        monkeypatch.setattr(backend, "_in_a_safe_place", lambda work, graph: work(graph))
     monkeypatch.setattr(backend, "_build", lambda x: made.append((x, stock(x))) or made[-1][1])
     yield made
     assert not fallbacks()
 
 
-def test_a_transformer_trains_as_on_the_cpu_and_is_replayed():
+@pytest.fixture
+def in_the_background(monkeypatch, tmp_path):
+    """With the default settings, so in a worker."""
+    use("inductor", "background")
+    torch_lazy.config.check = "first"
+    monkeypatch.setattr(backend, "_build", STOCK_BUILD)
+    if IS_SIMULATED:
+        (tmp_path / "sitecustomize.py").write_text("import simulated_triton")
+        paths = tmp_path, SUPPORT, os.environ.get("PYTHONPATH")
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, paths))))
+
+
+def losses_after_compiles(model, steps):
+    for step, loss in enumerate(training_losses(model, LAZY, steps)):
+        yield loss
+        if step == 2:
+            torch_lazy.wait_compiles()
+            assert count("BackendCompile")
+            torch_lazy.metrics.reset()
+    assert count("ExecuteCompiled") == steps - 3 and not count("ExecuteInterpreted")
+
+
+def test_a_transformer_trains_as_on_the_cpu_and_is_replayed(in_the_background):
     model = functools.partial(llama, layers=1)
-    losses = list(training_losses(model, LAZY, 6))
-    assert_same(losses, list(training_losses(model, "cpu", 6)), **CLOSE)
-    assert not count("ExecuteInterpreted") and graph_pool.holders
+    losses = list(losses_after_compiles(model, 9))
+    assert_same(losses, list(training_losses(model, "cpu", 9)), **CLOSE)
+    assert graph_pool.holders
 
 
-def test_dropout_and_masks_give_the_interpreters_losses():
+def test_dropout_and_masks_give_the_interpreters_losses_and_are_replayed(compiled):
     model = functools.partial(bert, layers=1)
-    losses = list(training_losses(model, LAZY, 3))
-    assert not count("ExecuteInterpreted")
+    losses = list(training_losses(model, LAZY, 6))
+    assert not count("ExecuteInterpreted") and graph_pool.holders
+    assert compiled[-1][1].source.count(f"{HOOK}(") == 2
     use("interpreter")
-    assert_same(losses, list(training_losses(model, LAZY, 3)), **CLOSE)
+    assert_same(losses, list(training_losses(model, LAZY, 6)), **CLOSE)
+
+
+@pytest.mark.parametrize("sizes", [(256, 256, 257), (259, 258, 256)])
+def test_a_matmul_of_odd_sizes_is_padded(sizes, compiled):
+    def results(device, dtype):
+        x, *parameters = (
+            ramp(*shape).half().div(16).to(device, dtype).requires_grad_()
+            for shape in (sizes[:2], sizes[:0:-1], sizes[2:])
+        )
+        y = torch.nn.functional.linear(x, *parameters)
+        return [each.float() for each in (y, *torch.autograd.grad(y, (x, *parameters), y.cos()))]
+
+    assert_same(results(LAZY, torch.float16), results("cpu", torch.float32), rtol=0.02, atol=0.05)
+    assert "constant_pad_nd" in compiled[-1][1].source
 
 
 def test_a_convolutional_net_is_channels_last_both_ways(compiled, monkeypatch):
@@ -65,19 +100,12 @@ def test_a_convolutional_net_is_channels_last_both_ways(compiled, monkeypatch):
         assert "reuse" in made or re.search(r"\), \(\d+, 1, \d+, \d+\)", made), made
 
 
-def test_regions_give_the_cpus_losses(monkeypatch):
+def test_regions_give_the_cpus_losses(in_the_background, monkeypatch):
     """A GPU compiles whole steps, so this has to ask for them."""
     monkeypatch.setattr(regions, "hardware", types.SimpleNamespace(on_gpu=False))
-    monkeypatch.setattr(backend, "_build", backend._build if IS_SIMULATED else STOCK_BUILD)
-    torch_lazy.config.compile = "background"
-    model, losses = functools.partial(llama, layers=8), []
-    for step, loss in enumerate(training_losses(model, LAZY, 5)):
-        losses.append(loss)
-        if step == 2:
-            torch_lazy.wait_compiles()
-            assert count("BackendCompile") > 2
-            torch_lazy.metrics.reset()
-    assert count("ExecuteCompiled") and not count("ExecuteInterpreted")
+    model = functools.partial(llama, layers=8)
+    losses = list(losses_after_compiles(model, 5))
+    assert any(each.schedule for each in cuts.cache.entries())
     assert_same(losses, list(training_losses(model, "cpu", 5)), **CLOSE)
 
 

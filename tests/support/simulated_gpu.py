@@ -100,7 +100,7 @@ def _run(name, function, *args, **kwargs):
     given = tree_leaves((args, kwargs))
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
     places = {x.device for x in tensors if x.is_cuda or x.dim()}
-    simulated_kernels.check_places(name, args)
+    simulated_kernels.check_places(name, args, state.capture is not None)
     if len(places) > 1 and not _MIXES_DEVICES.match(name):
         raise RuntimeError(f"Expected all tensors to be on the same device: {name} got {places}")
     device = kwargs.get("device") or next(x.device for x in tensors if x.is_cuda)
@@ -157,8 +157,18 @@ class _Graph:
         returned = call()
         for tensor, contents in before:
             tensor.untyped_storage().copy_(contents)
-        self.calls.append((call, returned))
+        self.calls.append((functools.partial(self._drawing, generator.state, call), returned))
         return returned
+
+    def _drawing(self, own, call):
+        users, generator.state = generator.state, own
+        try:
+            return call()
+        finally:
+            generator.state = users
+
+    def register_generator_state(self, own):
+        assert state.capture is None
 
     def replay(self):
         state.replays += 1
@@ -220,6 +230,17 @@ def _wait(device=None):
     state.waits += 1
 
 
+class _Event:
+    def __init__(self, external=False):
+        self.external = external
+
+    def record(self):
+        assert self.external or state.capture is None, "a replay would not record it"
+
+    def synchronize(self):
+        pass
+
+
 assert not torch.cuda.device_count(), "this would replace a real GPU's kernels"
 _borrow_device_guard()
 with warnings.catch_warnings(action="ignore"):  # A CUDA build has kernels for these.
@@ -244,7 +265,10 @@ vars(torch.cuda).update(
     memory_stats_as_nested_dict=lambda device: {
         name: {"all": {"current": 0}} for name in ("reserved_bytes", "allocated_bytes")
     },
-    current_stream=lambda: None,
+    current_stream=lambda: types.SimpleNamespace(query=lambda: False),
+    is_current_stream_capturing=lambda: state.capture is not None,
+    default_generators=(generator, generator),
+    Event=_Event,
     stream=lambda stream: contextlib.nullcontext(),
     _exchange_device=lambda index: -1,
     _maybe_exchange_device=lambda index: -1,

@@ -11,22 +11,38 @@ _select_on_cpu = torch._C._select_batch_norm_backend
 
 
 class Philox:
-    """As CUDA's generator, it is a seed and an offset."""
+    """As CUDA's generator: a seed and an offset, in a state that generators can share."""
 
-    seed = offset = 0
+    def __init__(self, state=None):
+        self.state = state or [0, 0]
 
     def manual_seed(self, seed):
-        self.seed, self.offset = seed % 2**63, 0
+        self.state[:] = seed % 2**63, 0
 
     def get_state(self):
-        return torch.tensor([self.seed, self.offset], device="cpu").view(torch.uint8)
+        return torch.tensor(self.state, device="cpu").view(torch.uint8)
 
     def set_state(self, state):
-        self.seed, self.offset = state.view(torch.int64).tolist()
+        self.state[:] = state.view(torch.int64).tolist()
+
+    def get_offset(self):
+        return self.state[1]
+
+    def set_offset(self, offset):
+        self.state[1] = offset
+
+    def clone_state(self):
+        return Philox([*self.state])
+
+    def graphsafe_get_state(self):
+        return Philox(self.state)
+
+    def graphsafe_set_state(self, other):
+        self.state = other.state
 
     def take(self, count):
-        self.offset += count
-        return self.seed, self.offset - count
+        self.state[1] += count
+        return self.state[0], self.state[1] - count
 
 
 generator = Philox()
@@ -42,9 +58,9 @@ def choose_attention(query, key, value, mask, p, is_causal, *, scale, enable_gqa
     return next((x for x, is_suited in suits.items() if is_suited), SDPBackend.MATH).value
 
 
-def check_places(name, args):
+def check_places(name, args, is_captured):
     if name.endswith("efficient_attention_backward") and args[9]:
-        assert args[7].is_cpu and args[8].is_cpu, "it reads its seeds on the host"
+        assert args[7].is_cuda == args[8].is_cuda == is_captured, "its seeds are in the wrong place"
     if name.endswith("cudnn_attention_backward"):
         assert args[6].is_cuda and args[7].is_cuda
 

@@ -68,7 +68,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """The operands' gradients. `saved` is the result's gradient and what `forward` gave.
 
-    `state` is the seed and the offset: on the CPU for the efficient kernel, and else on the GPU.
+    `state` is the seed and the offset: on the GPU, but for the efficient kernel outside a capture.
     """
     query, key, value, mask = _aligned(kernel, operands)
     p, is_causal, scale, wants_mask = options

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_lazy._torch.imports import when_imported
+from torch_lazy._torch.imports import rebind, when_imported
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 
@@ -49,10 +49,8 @@ def resize_parameters_with(resize: Callable[[torch.Tensor, int], None]) -> None:
 
     def patch(module: Any) -> None:
         alloc, free = module.alloc_storage, module.free_storage
-        module.alloc_storage = lambda x: (
-            resize(x, x.nbytes) if x.device.type == "lazy" else alloc(x)
-        )
-        module.free_storage = lambda x: resize(x, 0) if x.device.type == "lazy" else free(x)
+        rebind(alloc, lambda x: resize(x, x.nbytes) if x.device.type == "lazy" else alloc(x))
+        rebind(free, lambda x: resize(x, 0) if x.device.type == "lazy" else free(x))
 
     when_imported(f"{_FSDP}._fsdp_param", patch)
 

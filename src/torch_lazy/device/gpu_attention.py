@@ -4,6 +4,7 @@ Such a kernel draws its dropout as it runs. So the call takes the generator's st
 and moves the generator on as the kernel would have. A seed then gives eager's numbers.
 """
 
+import contextlib
 import functools
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch_lazy._torch import cuda_attention, library
 from torch_lazy._torch.cuda_attention import CUDNN, EFFICIENT, FLASH, OPS, empty_result
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.device.kernels import recorder_for, serves
-from torch_lazy.memory import hardware
+from torch_lazy.memory import generator_states, hardware
 from torch_lazy.trace.capture import hoisted
 from torch_lazy.trace.storage.layout import Layout
 
@@ -24,31 +25,10 @@ _OPERANDS = (
 )
 
 
-def _generator_state() -> Tensor:
-    """Its seed and its offset."""
-    return torch.cuda.get_rng_state(hardware.device).view(torch.int64)
-
-
-def _set_generator(state: Tensor) -> None:
-    torch.cuda.set_rng_state(state.view(torch.uint8), hardware.device)
-
-
-def _on_host(state: Tensor) -> Tensor:
-    """Only a copy of the one that was drawn has to be downloaded, which waits for the GPU."""
-    known = getattr(state.untyped_storage(), "on_host", None)
-    return state.cpu() if known is None else known
-
-
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     operands, (state, kernel, *options) = arguments[:4], arguments[4:]
-    if state is None:
+    with contextlib.nullcontext() if state is None else generator_states.drawing_from(state):
         return cuda_attention.forward(kernel, operands, *options)
-    users = _generator_state()
-    try:
-        _set_generator(_on_host(state))
-        return cuda_attention.forward(kernel, operands, *options)
-    finally:
-        _set_generator(users)
 
 
 def _forward_like(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -60,8 +40,8 @@ def _forward_like(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tupl
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     saved: Any = arguments[:3]
     operands, state, kernel, options = arguments[3:7], arguments[7], arguments[8], arguments[9:]
-    if state is not None and kernel == EFFICIENT:
-        state = _on_host(state)
+    if state is not None and kernel == EFFICIENT and not torch.cuda.is_current_stream_capturing():
+        state = generator_states.on_host(state).view(torch.int64)
     return cuda_attention.backward(kernel, operands, saved, state, options)
 
 
@@ -92,22 +72,14 @@ library.set_kernel(_BACKWARD, "Lazy", _record_backward)
 @functools.lru_cache(maxsize=4096)
 def _numbers_drawn(kernel: str, layouts: tuple[Layout, ...], p: float) -> int:
     """How far the kernel moves the offset. Each has its own formula, so it is tried."""
-    before = _generator_state()
-    operands = [*(each.empty().zero_() for each in layouts), None]
+    dense = (torch.empty_strided(x.shape, x.stride, dtype=x.dtype, device="meta") for x in layouts)
+    operands = [*(torch.zeros_like(x, device=hardware.device) for x in dense), None]
+    default = generator_states.generator()
+    before = default.get_offset()
     cuda_attention.forward(kernel, operands, p, False, None, False)
-    after = _generator_state()
-    _set_generator(before)
-    return int(after[1] - before[1])
-
-
-def _take_state(count: int) -> Tensor:
-    state = _generator_state()
-    moved = state.clone()
-    moved[1] += count
-    _set_generator(moved)
-    sent = hardware.send(state)
-    vars(sent.untyped_storage())["on_host"] = state
-    return sent
+    count = default.get_offset() - before
+    default.set_offset(before)
+    return count
 
 
 def _attend(
@@ -127,12 +99,10 @@ def _attend(
     query, state = operands[0], None
     with bare_kernels(), no_overrides():
         if p:
-            dense = (Layout.of(torch.empty_like(x, device="meta")) for x in operands[:3])
-            count = _numbers_drawn(kernel, tuple(dense), p)
-            state = hoisted(functools.partial(_take_state, count), query.device)
+            count = _numbers_drawn(kernel, tuple(map(Layout.of, operands[:3])), p)
+            state = hoisted(functools.partial(generator_states.take, count), query.device)
         results = _record_forward(*operands, state, kernel, p, is_causal, scale, for_backward)
-        unused = functools.partial(query.new_empty, 0, dtype=torch.int64)
-        seeds = unused() if state is None else state, unused()
+        seeds = (query.new_empty(0, dtype=torch.int64) if state is None else state), None
         if kernel == EFFICIENT:
             return *results, *seeds
         return *results, None, None, query.shape[2], operands[1].shape[2], *seeds, None

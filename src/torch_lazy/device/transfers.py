@@ -9,9 +9,9 @@ from torch_lazy._torch.dispatch import Kernel, Op, aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy.backends import topology
 from torch_lazy.device.kernels import hand_written, recorder_for, serves, twins
-from torch_lazy.memory import hardware
+from torch_lazy.memory import hardware, mirrors, staging
 from torch_lazy.runtime.fallback import hardware_view
-from torch_lazy.runtime.peek import peek
+from torch_lazy.runtime.peek import peek, peek_on_host
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import adopt, is_lazy
 from torch_lazy.trace.storage.layout import HOST, Layout
@@ -39,23 +39,43 @@ def _to_copy(
     options["non_blocking"] = non_blocking
     with lock, bare_kernels(), no_overrides():
         if is_lazy(source):
-            source = Layout.of(source).empty() if target.type == "meta" else hardware_view(source)
+            is_meta = target.type == "meta"
+            source = Layout.of(source).empty() if is_meta else _source(source, target, non_blocking)
         if target.type != "lazy":
             with metrics.timed("TransferFromDeviceTime"):
                 return aten._to_copy.default(source, device=target, **options)
         topology.claim(target)  # The first claim decides where the hardware is.
         with metrics.timed("TransferToDeviceTime"):
-            data = aten._to_copy.default(source, device=hardware.device, **options)
-            uploaded = adopt(data, target)
+            uploaded = adopt(_on_hardware(source, options), target)
         states[target.index].note_upload(uploaded.nbytes)
         return uploaded
+
+
+def _source(tensor: torch.Tensor, target: torch.device, non_blocking: bool) -> torch.Tensor:
+    data = hardware_view(tensor, may_be_mirror=target.type == "cpu" and not non_blocking)
+    if non_blocking:
+        mirrors.forget_results()  # So that the next read waits for this copy, as it does in eager.
+    return data
+
+
+def _on_hardware(source: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    is_upload = hardware.on_gpu and source.is_cpu and source.layout is torch.strided
+    is_plain = (
+        is_upload and not (source.is_nested or source.is_quantized) and Layout.of(source).plain
+    )
+    if not is_plain or (staged := staging.pinned_copy(source)) is None:
+        mirrors.forget_results()  # Likewise.
+        return aten._to_copy.default(source, device=hardware.device, **options)
+    data = aten._to_copy.default(staged, device=hardware.device, **options | {"non_blocking": True})
+    mirrors.note_upload(data, staged)
+    return data
 
 
 @serves(aten.copy_.default)
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not is_lazy(target):
         with lock, bare_kernels(), no_overrides():
-            return target.copy_(hardware_view(source), non_blocking)
+            return target.copy_(_source(source, target.device, non_blocking), non_blocking)
     if not isinstance(source, torch.Tensor):
         source = torch.tensor(source, dtype=target.dtype, device=HOST)
     device = target.device
@@ -68,8 +88,10 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
 @serves(aten._local_scalar_dense.default)
 def _item(tensor: torch.Tensor) -> Any:
     with lock, bare_kernels(), no_overrides():
-        peeked = peek(tensor)
-        return aten._local_scalar_dense.default(hardware_view(tensor) if peeked is None else peeked)
+        data = peek_on_host(tensor) if hardware.on_gpu else None
+        if data is None and (data := peek(tensor)) is None:
+            data = hardware_view(tensor, may_be_mirror=True)
+        return aten._local_scalar_dense.default(data)
 
 
 @serves(aten._has_compatible_shallow_copy_type.default)

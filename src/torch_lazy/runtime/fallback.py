@@ -10,7 +10,7 @@ from torch_lazy import metrics
 from torch_lazy._torch.modes import bare_kernels, no_overrides
 from torch_lazy._torch.tensors import set_view, storage_identity
 from torch_lazy.interrupts import HeldInterrupt
-from torch_lazy.memory import hardware
+from torch_lazy.memory import hardware, mirrors
 from torch_lazy.runtime import events, executor
 from torch_lazy.runtime.peek import peek
 from torch_lazy.trace.device_state import states
@@ -23,10 +23,11 @@ from torch_lazy.trace.storage.layout import HOST, Layout
 from torch_lazy.trace.tape import lock
 
 
-def hardware_view(tensor: torch.Tensor) -> torch.Tensor:
+def hardware_view(tensor: torch.Tensor, may_be_mirror: bool = False) -> torch.Tensor:
     """The lazy tensor's own memory, up to date. It is valid while the tape's lock is held."""
     layout, offset = view = Layout.of(tensor), int(tensor.storage_offset())
-    return layout.view(executor.read(buffer_of(tensor), view), offset)
+    data = executor.read(buffer_of(tensor), view)
+    return layout.view(mirrors.nearest(data) if may_be_mirror else data, offset)
 
 
 def look_at(tensor: torch.Tensor, kernel: Callable[[torch.Tensor], Any], name: str) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch_lazy.backends import topology
 from torch_lazy.memory import allocator, weight_cache
 from torch_lazy.trace import source_lines, tape
-from torch_lazy.trace.run import Errors, Run
+from torch_lazy.trace.run import Errors, Run, forget_copies
 from torch_lazy.trace.storage.buffer import BackendData, Buffer
 from torch_lazy.trace.tape import Tape, lock
 
@@ -88,7 +88,7 @@ class DeviceState:
         """What a buffer holds before the pending ops, for writing to in place."""
         holder = self._holder(buffer)
         data = buffer.data if holder is None else holder[0][holder[1]]
-        weight_cache.forget([data])
+        forget_copies([data])
         return data
 
     def replace(self, buffer: Buffer, data: Any) -> None:

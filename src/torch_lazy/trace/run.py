@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
-from torch_lazy.memory import weight_cache
+from torch_lazy.memory import hardware, mirrors, weight_cache
 from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage.buffer import BackendData, Buffer, Failure
 from torch_lazy.trace.tape import Tape
@@ -21,6 +21,11 @@ class Errors:
     """Each thread's first failure since it last read or waited."""
     stale: WeakKeyDictionary[Buffer, Failure] = field(default_factory=WeakKeyDictionary)
     """Buffers that lost a write to such a failure, in the present optimizer step."""
+
+
+def forget_copies(data: Iterable[Any]) -> None:
+    """Of what is about to be written: on a GPU its mirrors, and on the CPU its packed forms."""
+    (mirrors if hardware.on_gpu else weight_cache).forget(data)
 
 
 class Run:
@@ -57,7 +62,7 @@ class Run:
 
     def for_write(self, slots: Iterable[int]) -> dict[int, Any]:
         """The values, for writing to these slots in place."""
-        weight_cache.forget(map(self.values.get, slots))
+        forget_copies(map(self.values.get, slots))
         return self.values
 
     def drop_dead(self) -> None:

@@ -155,7 +155,7 @@ def build_library(source: str) -> bytes:
     return Path(entry.__self__.__file__).read_bytes()
 
 
-def load(source: str, constants: dict[str, torch.Tensor], in_pool: bool = False) -> Any:
+def load(source: str, constants: dict[str, Any], in_pool: bool = False) -> Any:
     """Import a generated module, which compiles its kernels, and give its `call`."""
     with torch._inductor.config.patch({} if in_pool else {"compile_threads": 1}):
         return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants).call
@@ -168,7 +168,7 @@ def triton_cache() -> Path:
     return folder
 
 
-def load_for_gpu(source: str, constants: dict[str, torch.Tensor], in_pool: bool = False) -> Any:
+def load_for_gpu(source: str, constants: dict[str, Any], in_pool: bool = False) -> Any:
     before = os.environ.get(_TRITON_CACHE)
     os.environ[_TRITON_CACHE] = str(triton_cache())
     try:

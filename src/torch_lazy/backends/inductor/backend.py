@@ -21,8 +21,9 @@ from torch_lazy.backends.base import Backend, BackendUnavailable, Executable, un
 from torch_lazy.backends.inductor.cpu.executable import Built, InductorExecutable, build_library
 from torch_lazy.backends.inductor.cuda.executable import Module, TritonExecutable, build_module
 from torch_lazy.backends.inductor.passes.channels_last import with_channels_last
-from torch_lazy.backends.inductor.passes.decompositions import improved
+from torch_lazy.backends.inductor.passes.decompositions import improved, improved_for_cpu
 from torch_lazy.backends.inductor.passes.own_kernels import with_own_kernels
+from torch_lazy.backends.inductor.passes.padding import with_matmuls_padded
 from torch_lazy.backends.inductor.passes.prepack import with_weights_prepared
 from torch_lazy.backends.inductor.passes.stencils import with_stencils_out_of_place
 from torch_lazy.backends.inductor.passes.workarounds import gets_wrong, reworded
@@ -43,6 +44,7 @@ OPTIMISATIONS = {
     "stencils": with_stencils_out_of_place,
     "own_kernels": with_own_kernels,
     "prepack": with_weights_prepared,
+    "padding": with_matmuls_padded,
     "channels_last": with_channels_last,
 }
 """The passes that `config.skip_passes` can turn off, in order."""
@@ -156,7 +158,7 @@ def _generate(graph: Graph) -> "Code":
     module = _writing_in_place(graph)
     with torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
         return codegen.generate(
-            module, make_inputs, graph.symbols, _OPTIONS, dict if gpu else improved
+            module, make_inputs, graph.symbols, _OPTIONS, improved if gpu else improved_for_cpu
         )
 
 

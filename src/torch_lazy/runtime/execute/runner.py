@@ -18,7 +18,7 @@ from torch_lazy.backends.transfer import shard, upload
 from torch_lazy.graph.sizes import Size
 from torch_lazy.lowering.fitting import Integers
 from torch_lazy.lowering.plan import Plan, Request
-from torch_lazy.memory import hardware, weight_cache
+from torch_lazy.memory import hardware, mirrors, weight_cache
 from torch_lazy.runtime.execute import rollback
 from torch_lazy.runtime.execute.backend_data import evict, host_copy
 from torch_lazy.runtime.execute.speed_check import SpeedCheck
@@ -186,7 +186,7 @@ class Compiled:
         return True
 
     def _has_passed(self, flag: Any) -> bool:
-        return not self._has_flag or bool(self._backend.download(flag))
+        return not self._has_flag or bool(self._backend.download(mirrors.nearest(flag)))
 
     def try_on(self, run: Run, execute: Callable[..., Any]) -> tuple[dict[int, Any], bool]:
         """The results by slot, and whether the checks held. The caller restores donated inputs."""

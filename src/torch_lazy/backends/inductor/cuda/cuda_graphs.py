@@ -14,7 +14,7 @@ import torch
 
 from torch_lazy._torch.inductor.runtime import copy_each
 from torch_lazy._torch.modes import bare_kernels
-from torch_lazy.memory import graph_pool
+from torch_lazy.memory import generator_states, graph_pool
 
 WARM_UP_RUNS = 2
 """They tune the kernels and start the libraries, and show which inputs move."""
@@ -36,16 +36,18 @@ class Replayed:
         written: Collection[int],
         launches: int,
         nbytes: int = 0,
+        draws: Sequence[int] = (),
     ) -> None:
-        """`nbytes` is the most that a run allocates."""
-        self._run, self._nbytes = run, nbytes
+        """`nbytes` is the most that a run allocates. `draws` has each random kernel's state."""
+        self._run, self._nbytes, self._draws = run, nbytes, draws
+        self._generators: list[torch.Generator] = []
         self._affordable_bytes = launches * BYTES_PER_LAUNCH
         self._output_bytes = 0
         self._written = written
         self._runs, self._warm_up_runs = 0, WARM_UP_RUNS
         self._captures_left = MAX_CAPTURES
         self._addresses: list[int] = []
-        self._moving: set[int] = set()
+        self._moving: set[int] = set(draws)
         self._graph: Any = None
         self._copies: dict[int, torch.Tensor] = {}
         self._outputs: Sequence[torch.Tensor] = ()
@@ -62,6 +64,8 @@ class Replayed:
             self._output_bytes = self._output_bytes or sum(each.nbytes for each in outputs)
             return outputs
         copy_each(list(self._copies.values()), [inputs[i] for i in self._copies])
+        for generator, i in zip(self._generators, self._draws, strict=True):
+            generator.set_state(generator_states.on_host(inputs[i]))
         self._graph.replay()
         outputs = list(map(_empty_like, self._outputs))
         back = self._moving.intersection(self._written)
@@ -106,6 +110,9 @@ class Replayed:
             with torch.inference_mode(False):
                 graph = torch.cuda.CUDAGraph()
                 copies = {i: _empty_like(inputs[i]) for i in self._moving}
+                generators = [
+                    generator_states.new_for_capture(graph, copies[i]) for i in self._draws
+                ]
                 with (
                     # `graph` leaves its own stream current if the capture fails.
                     torch.cuda.stream(torch.cuda.current_stream()),
@@ -122,6 +129,7 @@ class Replayed:
             warnings.warn(f"torch_lazy runs a graph without CUDA graphs: {error}", stacklevel=1)
             return
         self._graph, self._copies, self._outputs = graph, copies, outputs
+        self._generators = generators
         graph_pool.add(self, growth)
 
 

@@ -13,10 +13,11 @@ import torch
 
 from torch_lazy.backends.inductor.cpu.executable import guards_hold, with_donors
 from torch_lazy.backends.inductor.cuda.cuda_graphs import Replayed
+from torch_lazy.backends.inductor.cuda.early_results import HOOK, EarlyResults, with_early_sends
 from torch_lazy.graph import Graph, Node
 from torch_lazy.graph.node import values_in
 from torch_lazy.graph.sizes import sizes_at
-from torch_lazy.memory import graph_pool, hardware
+from torch_lazy.memory import graph_pool, hardware, mirrors
 
 if TYPE_CHECKING:
     from torch_lazy._torch.inductor.codegen import Code
@@ -74,22 +75,31 @@ class Module:
         return len(_LAUNCH.findall(self.source)) + len(_ATEN_CALL.findall(self.source))
 
 
-def _has_host_code(node: Node) -> bool:
-    """A custom op may have. Attention has with dropout, for which it sets the generator."""
-    if node.op.name().startswith(_ATTENTION):
-        return bool(node.args[-4])
-    return node.op.namespace not in ("aten", "prims")
+def _has_host_code(node: Node, graph: Graph) -> bool:
+    """A custom op may have. Attention needs its generator's state before a replay starts."""
+    if node.op.name() == _ATTENTION:
+        return node.args[4] is not None and node.args[4] not in graph.inputs
+    return node.op.namespace not in ("aten", "prims") and not node.op.name().startswith(_ATTENTION)
+
+
+def _draws(graph: Graph) -> list[int]:
+    states = (node.args[4] for node in graph.nodes if node.op.name() == _ATTENTION)
+    return [
+        graph.inputs.index(each) for each in states if each is not None and each in graph.inputs
+    ]
 
 
 def build_module(code: "Code", graph: Graph) -> Module:
     from torch_lazy._torch.inductor import codegen, tuning
 
     constants = {name: (x.cpu(), x.is_cuda) for name, x in code.constants.items()}
+    returned = [x for i, x in enumerate(graph.outputs) if i not in graph.donations]
+    source = with_early_sends(code.source, [i for i, x in enumerate(returned) if not x.shape])
     rest = code.guards, dict(graph.donations), dict(tuning.unapplied)
-    built = Module(code.source, constants, *rest, any(map(_has_host_code, graph.nodes)))
+    built = Module(source, constants, *rest, any(_has_host_code(x, graph) for x in graph.nodes))
     with torch.cuda.device(graph.device.ordinal):
         # In a worker, this fills Triton's cache for the process that will run the kernels.
-        codegen.load_for_gpu(code.source, code.constants, in_pool=True)
+        codegen.load_for_gpu(source, code.constants, in_pool=True)
     built.receipt.touch()
     return built
 
@@ -111,8 +121,10 @@ class TritonExecutable:
         self._room = MAX_REPLAYED_SHAPES if built.can_be_captured else 0
         self._replayed: dict[tuple[int, ...], Replayed] = {}
         constants = {k: x.to(gpu) if on_gpu else x for k, (x, on_gpu) in built.constants.items()}
+        self._draws, self._early = _draws(graph), EarlyResults()
         with torch.cuda.device(gpu):
-            self._call = codegen.load_for_gpu(built.on_gpu(gpu.index), constants)
+            names = constants | {HOOK: self._early.send}
+            self._call = codegen.load_for_gpu(built.on_gpu(gpu.index), names)
 
     def _most_bytes(self, sizes: tuple[int, ...]) -> int:
         """As if nothing were fused or freed."""
@@ -128,12 +140,15 @@ class TritonExecutable:
                 donors,
                 self.built.launches,
                 self._most_bytes(sizes),
+                self._draws,
             )
+        mirrors.forget_results()  # The run may overwrite their copies.
         with torch.cuda.device(self._gpu):
             replayed = self._replayed.get(sizes)
             if replayed is None and graph_pool.holders:
                 graph_pool.make_room(self._most_bytes(sizes))
             outputs = replayed(tensors) if replayed else call([*tensors, *sizes])
+        self._early.offer(outputs)
         return with_donors(outputs, tensors, self._donations)
 
     def fits(self, sizes: Sequence[int]) -> bool:

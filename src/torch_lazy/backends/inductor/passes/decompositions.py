@@ -10,6 +10,7 @@ from torch_lazy._torch.dispatch import Op, aten
 from torch_lazy.backends.inductor.passes.arithmetic import exact
 
 _EXACT_IN_FLOAT32 = 1 << 24
+_MEAN = 1
 
 _Definition = Callable[..., Any]
 
@@ -20,7 +21,11 @@ def improved(table: dict[Op, _Definition]) -> dict[Op, _Definition]:
         aten.nll_loss_backward.default: _only_at_labels,
         aten.nll_loss2d_backward.default: _only_at_labels,
     }
-    return exact(table) | {op: functools.partial(x, table[op]) for op, x in wrappers.items()}
+    return table | {op: functools.partial(x, table[op]) for op, x in wrappers.items()}
+
+
+def improved_for_cpu(table: dict[Op, _Definition]) -> dict[Op, _Definition]:
+    return improved(exact(table))
 
 
 def _addmm(stock: _Definition, *operands: Any, **factors: Any) -> Any:
@@ -29,10 +34,18 @@ def _addmm(stock: _Definition, *operands: Any, **factors: Any) -> Any:
 
 
 def _only_at_labels(stock: _Definition, grad: Any, x: Any, target: Any, *options: Any) -> Any:
-    """It multiplies the other classes by 0, so a slope that is not finite would reach them all."""
+    """It multiplies the other classes by 0, so a slope that is not finite would reach them all.
+
+    It also scatters into zeros, which takes a pass over all the logits and the memory for them.
+    """
+    weight, reduction, ignored, total_weight = options
     dim = min(1, x.dim() - 1)
     real = torch.float32 if x.shape[dim] <= _EXACT_IN_FLOAT32 else torch.int64
     classes = torch.arange(x.shape[dim], dtype=real, device=x.device)
     labels = (target.unsqueeze(1) if dim else target).to(real)
     is_label = classes.view(-1, *[1] * (x.dim() - dim - 1)) == labels
-    return torch.where(is_label, stock(grad, x, target, *options), 0)
+    if weight is not None or not dim:
+        return torch.where(is_label, stock(grad, x, target, *options), 0)
+    slope = grad / total_weight if reduction == _MEAN else grad
+    slope = slope.unsqueeze(1) if slope.dim() == target.dim() else slope
+    return torch.where(is_label & (target != ignored).unsqueeze(1), -slope, 0)
