@@ -273,7 +273,8 @@ def test_a_float_argument_is_keyed_with_its_sign(backend):
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_a_loaders_worker_that_sends_lazy_tensors_raises_here(batch_size):
     data = torch.utils.data.TensorDataset(torch.ones(4, 2).to(LAZY))
-    loader = torch.utils.data.DataLoader(data, batch_size, num_workers=1, timeout=60)
+    options = {"num_workers": 1, "timeout": 60, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(data, batch_size, **options)
     with pytest.raises(NotImplementedError, match="keep the dataset on the CPU"):
         list(loader)
 

@@ -63,7 +63,13 @@ def fail_on_arrival(refuse: Callable[..., Any]) -> None:
             return refuse, ()
         return reductions.reduce_storage(storage)
 
+    def new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
+        return refuse() if names_lazy(device) else stock(cls, size, device=device)
+
     ForkingPickler.register(torch.UntypedStorage, reduce)
+    # The default collation asks for one.
+    stock = torch.UntypedStorage._new_shared.__func__  # type: ignore[attr-defined]
+    torch.UntypedStorage._new_shared = classmethod(new_shared)  # type: ignore[assignment,method-assign]
 
 
 def override_constructor(construct: Callable[..., Any]) -> None:

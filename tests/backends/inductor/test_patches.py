@@ -95,7 +95,7 @@ def test_stock_torch_compile_generates_the_same_code_beside_us():
 
         def f(x):
             pooled = torch.nn.functional.max_pool1d(x, 2)
-            return (x // 0.1).expm1().argmax() + (x @ x).softmax(1) @ x + pooled.var(1)
+            return (x // 0.1).atanh().argmax() + (x @ x).softmax(1) @ x + pooled.var(1)
 
         def stock_code():
             torch._dynamo.reset()
@@ -114,7 +114,7 @@ def test_stock_torch_compile_generates_the_same_code_beside_us():
         torch_lazy.register_backend("generating", Generating)
         torch_lazy.config.backend, torch_lazy.config.compile = "generating", "blocking"
         f(torch.ones(8, 8, device="lazy")).cpu()
-        assert ".expm1()" in texts[0] and ".expm1()" not in before
+        assert ".atanh()" in texts[0] and ".atanh()" not in before
         assert stock_code() == before
         """,
         preloaded=INDUCTOR,

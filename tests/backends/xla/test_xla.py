@@ -263,7 +263,8 @@ def test_every_rule_names_an_op():
         except AttributeError:
             return bool(overloads_of(name))
 
-    assert [name for name in RULES if not exists(name)] == []
+    removed = ["cholesky"] if torch.__version__ >= "2.14" else []
+    assert [name for name in RULES if not exists(name)] == removed
 
 
 def test_the_core_aten_set_is_covered(xla):

@@ -51,7 +51,7 @@ OPTIMISATIONS = {
 _CPU_ONLY = ("own_kernels", "prepack")
 
 _OPTIONS = {
-    # Round to bfloat16 and float16 wherever eager does. Torch 2.11 may skip an explicit cast.
+    # Round to bfloat16 and float16 wherever eager does.
     "emulate_precision_casts": True,
     # Without these, an ATen kernel whose strides differ from its meta kernel's is misread.
     "size_asserts": True,

@@ -32,12 +32,14 @@ UNFUSED = frozenset(
 
 _RANGE = aten.arange.start_step
 """Only a range of fractions is still one by the time that it is lowered."""
+_CAST = torch.ops.prims.convert_element_type.default
 _DIVISIONS = (aten.div.Scalar_mode, aten.div.Tensor_mode)
 _VARIANCES = (aten.std, aten.std_mean, aten.var, aten.var_mean)
 _WIDER = {"float": "double"} | ({"double": "long double"} if platform.machine() == "x86_64" else {})
 """Elsewhere a long double is emulated, or no wider."""
 
 _divide_as_usual = lowering.lowerings[aten.div.Tensor_mode]
+_cast_as_usual = lowering.lowerings[_CAST]
 _remainder_as_usual = CppVecOverrides.remainder
 _bitcast_as_usual = CppVecOverrides.to_dtype_bitcast
 _declare_as_usual = CppKernel._gen_reduction_prefix
@@ -49,12 +51,21 @@ def patches() -> list[Any]:
     unfused = {op: functools.partial(_in_eager, op) for op in (*UNFUSED, _RANGE)}
     divisions = {op: functools.partial(_divide, op) for op in _DIVISIONS}
     return [
+        *(_rounding_casts() if torch.__version__ < "2.13" else ()),
         mock.patch.multiple(CppOverrides, **_methods_of(_Scalars)),
         mock.patch.multiple(CppVecOverrides, **_methods_of(_Vectors)),
         mock.patch.dict(lowering.lowerings, unfused | divisions),
         mock.patch.object(CppKernel, "_gen_reduction_prefix", _declare_total),
         mock.patch.object(CppVecKernel, "store_reduction", _store_reduction),
         mock.patch.object(lowering, "var_mean_helper_", _variance),
+    ]
+
+
+def _rounding_casts() -> list[Any]:
+    """An older Inductor keeps a value that is cast to 16 bits in 32, or casts it back unrounded."""
+    return [
+        mock.patch.dict(lowering.lowerings, {_CAST: _cast}),
+        mock.patch.object(CppKernel, "cache_dtype_convert", lambda *args: None),
     ]
 
 
@@ -134,6 +145,21 @@ def _divide(op: Op, a: Any, b: Any, *, rounding_mode: str | None) -> Any:
     if is_wrong and dtype.is_floating_point:
         return _in_eager(op, a, b, rounding_mode=rounding_mode)
     return quotient
+
+
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    if dtype not in (torch.bfloat16, torch.float16) or x.get_dtype().is_complex:
+        return _cast_as_usual(x, dtype)
+    load, source = x.make_loader(), x.get_dtype()
+
+    def rounded(index: Any) -> Any:
+        return ops.to_dtype(
+            ops.to_dtype(load(index), dtype, src_dtype=source, use_compute_types=False), dtype
+        )
+
+    return ir.Pointwise.create(
+        device=x.get_device(), dtype=dtype, inner_fn=rounded, ranges=x.get_size()
+    )
 
 
 def _declare_total(kernel: Any, name: Any, c_type: str, reduction: str, *rest: Any) -> Any:

@@ -146,6 +146,13 @@ def _boolean_operand(node: Any) -> bool:
     return any(x.dtype is torch.bool for x in node.operands)
 
 
+@rule_for(_FAULTS, "view")
+def _bits_of_booleans(node: Any) -> bool:
+    """An older Inductor fails to find their width."""
+    is_cast = node.op is aten.view.dtype and torch.bool in (node.args[0].dtype, node.results.dtype)
+    return is_cast and torch.__version__ < "2.13"
+
+
 @rule_for(_FAULTS, "lerp")
 def _integer_ends(node: Any) -> bool:
     """It subtracts them before they are promoted, which overflows."""
