@@ -2,14 +2,34 @@
 
 # The `signal` module's wrappers convert handlers to enums, which costs more than a small cut.
 import _signal  # type: ignore[import-not-found]
+import _thread
 import gc
 import itertools
 import signal
+import sys
 import threading
 from types import FrameType
 from typing import Any
 
 _SIGNALS = sorted(int(number) for number in signal.valid_signals() if number < 32)
+
+
+class _ReleasingLock(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 runs handlers after a built-in `__enter__`, so one can leave a lock held."""
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        before = self._recursion_count()  # type: ignore[attr-defined]
+        try:
+            return self.acquire()
+        except BaseException:
+            if self._recursion_count() > before:  # type: ignore[attr-defined]
+                self.release()
+            raise
+
+
+def new_lock() -> _thread.RLock:
+    """A reentrant lock that Ctrl-C cannot leave held."""
+    return _ReleasingLock() if sys.version_info >= (3, 14) else _thread.RLock()
 
 
 class HeldInterrupt:

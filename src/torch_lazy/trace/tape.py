@@ -10,6 +10,7 @@ from weakref import ref
 import torch
 
 from torch_lazy import native, system
+from torch_lazy.interrupts import new_lock
 from torch_lazy.trace import source_lines
 from torch_lazy.trace.block import Block, Kept
 from torch_lazy.trace.ops.signature import Signature
@@ -29,7 +30,7 @@ _LOOKED_BACK = 24
 
 _NO_LINES = source_lines.Branch()
 
-lock = threading.RLock()
+lock = new_lock()
 """Guards every tape, and every buffer's data."""
 
 # A child must not inherit the lock from a thread that it does not have.

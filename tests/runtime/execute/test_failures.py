@@ -14,6 +14,7 @@ from helpers import INDUCTOR, LAZY, assert_matches_eager, assert_same, count, ra
 import torch_lazy
 from torch_lazy import mark_step, wait_device_ops
 from torch_lazy.runtime.execute import interpreter
+from torch_lazy.trace.tape import lock
 
 FAILING = {
     "index": lambda x, i: x[i],
@@ -283,6 +284,23 @@ def test_a_finalizer_may_use_the_device_during_a_cut(backend, reads):
         mark_step()
     gc.collect()
     assert total.item() == 33
+
+
+def test_ctrl_c_never_leaves_the_lock_held():
+    def take():
+        with lock:
+            pass
+
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(200):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                while True:
+                    take()
+            assert not lock._is_owned()
+    finally:
+        signal.signal(signal.SIGALRM, previous)
 
 
 def test_threads_record_and_cut_at_once(backend):

@@ -5,7 +5,6 @@ on its buffer. Ops on that buffer are recorded as usual, and the cut or the read
 the view waits. Other parts of the buffer do not, since the sender may be waiting for them.
 """
 
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -13,7 +12,7 @@ from typing import TypeAlias
 import torch
 
 from torch_lazy._torch.modes import bare_kernels, no_overrides
-from torch_lazy.interrupts import HeldInterrupt
+from torch_lazy.interrupts import HeldInterrupt, new_lock
 from torch_lazy.runtime import events
 from torch_lazy.runtime.execute.backend_data import copy_to_host
 from torch_lazy.trace.device_state import DeviceState, states
@@ -37,7 +36,7 @@ class Future:
         self._origin = origin
         self._wait: Callable[..., object] | None = wait
         self._is_done = is_done
-        self._waiting = threading.RLock()
+        self._waiting = new_lock()
         self.awaited = False
         """Whether the program has asked to wait for it."""
         self.failure: Failure | None = None

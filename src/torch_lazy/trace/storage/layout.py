@@ -1,7 +1,6 @@
 """How a tensor reads its storage, apart from the offset."""
 
 import math
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, Self
@@ -11,6 +10,7 @@ import torch
 from torch_lazy import system
 from torch_lazy._torch.tensors import set_lazy_bits
 from torch_lazy.graph.sizes import NotPolynomial, common_divisor
+from torch_lazy.interrupts import new_lock
 from torch_lazy.memory import hardware
 
 HOST = torch.device("cpu")
@@ -160,7 +160,7 @@ class Layout:
 
 
 _interned: "weakref.WeakValueDictionary[tuple[object, ...], Layout]" = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = new_lock()
 # A child must not inherit the lock from a thread that it does not have.
 system.at_fork(
     before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
