@@ -34,7 +34,8 @@ from torch_lazy.runtime import cuts
 from torch_lazy.trace import recorder
 from torch_lazy.trace.storage import pool
 
-ALL = {x: WORKLOADS[x] for x in WORKLOADS if x not in RANDOM_WEIGHTS} | {"new_shapes": llama}
+ALL = {x: WORKLOADS[x] for x in WORKLOADS if x not in RANDOM_WEIGHTS}
+ALL |= {"new_shapes": llama, "new_lengths": WORKLOADS["t5_small"]}
 FOR_COMPILE_TIME = ("quick_strides", "one_dtype_table")
 
 THRESHOLD = 1.03
@@ -42,6 +43,8 @@ MIN_PAIRS, MAX_PAIRS = 8, 60
 TURN_SECONDS = 0.04
 PAIRS_SECONDS = 15
 SETTLING_STEPS = 4
+WARMING_STEPS = 2
+"""A weight is prepared in the second run that finds it unchanged."""
 
 
 class Variants(torch_lazy.GraphExecutor):
@@ -51,7 +54,7 @@ class Variants(torch_lazy.GraphExecutor):
         torch_lazy.register_executor(self)
         torch.manual_seed(0)
         workload = ALL[workload_name](1)
-        self.is_first_run = workload_name == "new_shapes"
+        self.is_first_run = workload_name.startswith("new_")
         """Then each step is interpreted, and meets its shapes for the first time."""
         system = ours("cpu", "interpreter" if self.is_first_run else "inductor")
         self._step, self._next_batch = system.step_function(workload), workload.next_batch
@@ -137,7 +140,8 @@ def time_gain(variants, name):
 
     def turn(name):
         with variants.without(name):
-            warming = variants.seconds()
+            for _ in range(WARMING_STEPS):
+                warming = variants.seconds()
             steps = max(1, 2 * round(TURN_SECONDS / warming / 2))
             return statistics.mean(variants.seconds() for _ in range(steps))
 

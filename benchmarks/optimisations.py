@@ -7,14 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
 
+import torch
+
 from torch_lazy import config, system
 from torch_lazy._torch.inductor import tuning
 from torch_lazy._torch.inductor.fixes import rewrites, writes
 from torch_lazy.backends.inductor import backend
 from torch_lazy.backends.inductor.cpu import linking
-from torch_lazy.device import views
+from torch_lazy.backends.inductor.kernels import library
+from torch_lazy.device import random_ops, views
 from torch_lazy.memory import allocator
 from torch_lazy.trace.ops import shape_inference
+from torch_lazy.trace.program import Program
 from torch_lazy.trace.storage import pool
 
 PASS, CODEGEN, LINKING, RUNNING, RECORDING = "pass", "codegen", "linking", "running", "recording"
@@ -30,6 +34,19 @@ class Switch:
 def replacing(stage, owner, **attributes):
     """The replacements last from one use to the next, so a cache among them stays warm."""
     return Switch(stage, lambda: mock.patch.multiple(owner, **attributes))
+
+
+def with_fresh_memory(owner, **attributes):
+    """For what decides how kept memory is made."""
+
+    @contextlib.contextmanager
+    def off():
+        torch.lazy.empty_cache()
+        with mock.patch.multiple(owner, **attributes):
+            yield
+        torch.lazy.empty_cache()
+
+    return Switch(RUNNING, off)
 
 
 def without_pass(name):
@@ -68,12 +85,15 @@ SWITCHES = {
     "in_place_slices": replacing(CODEGEN, writes, LARGE_TENSOR=math.inf),
     "vector_math": replacing(LINKING, linking, _FUNCTION_CALL=re.compile("(?!)()()")),
     "arena": replacing(LINKING, linking, plan_memory=nothing),
-    "huge_pages": replacing(RUNNING, system, HUGE_PAGE_BYTES=1 << 62),
+    "huge_pages": with_fresh_memory(system, HUGE_PAGE_BYTES=1 << 62),
+    "halved_weights": with_fresh_memory(library, halved=nothing),
     "allocator": replacing(RUNNING, allocator, MIN_BYTES=1 << 62),
     "native": Switch(RECORDING, in_python),
     "shell_pool": replacing(RECORDING, pool, in_use=list),
     "view_cache": replacing(RECORDING, views, _in_inference_mode=nothing),
     "shape_cache": replacing(RECORDING, shape_inference, rule_key_for=nothing),
+    "bulk_masks": replacing(RECORDING, random_ops, _suits_bulk=nothing),
+    "resized_programs": replacing(RECORDING, Program, resized=nothing),
     "control": Switch(RECORDING, contextlib.nullcontext),
 }
 """`control` turns nothing off, and so shows the noise. `shell_pool` and `view_cache` serve the
