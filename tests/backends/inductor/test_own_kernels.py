@@ -108,6 +108,38 @@ def test_a_decoders_copy_in_16_bits_follows_writes_to_its_weight():
     assert kept[5:] == [0, 2 * 128 * 256, 2 * 128 * 256, 0, 0]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_linear_layer_with_a_16_bit_weight_is_exact_at_every_edge(rng, dtype):
+    for _ in range(40):
+        rows, (inner, columns) = rng.randint(1, 4), rng.choices(SIZES, k=2)
+        x, weight = in_any_layout(rng, rows, inner), in_any_layout(rng, columns, inner)
+        bias = rng.choice([None, bordered(1, columns)[0], in_any_layout(rng, rows, columns)])
+        given, out = rng.choice([weight, weight.to(dtype)]), bordered(rows, columns)
+        ops.linear(x, given, bias, dtype is torch.bfloat16, out=out)
+        assert torch.equal(out, x @ weight.t() + (0 if bias is None else bias))
+        assert is_inside_its_border(out)
+
+
+def test_decoding_in_16_bits_takes_dot_products_and_follows_writes(both_paths, monkeypatch):
+    def program(device):
+        weight, bias, results = ramp(128, 256).to(device), ramp(128).to(device), []
+        halved, x = weight.half(), ramp(2, 256).div(16).to(device)
+        for change in (0, 0, 0, 0.5, 0):
+            weight.add_(change) if change else None
+            torch_lazy.mark_step()
+            with torch.autocast(device.type, torch.bfloat16):
+                results.append(F.linear(x, weight, bias))
+            results.append(F.linear(x[:1].half(), halved))
+            torch_lazy.mark_step()
+        return results
+
+    use("inductor")
+    narrowed, dtypes = ops.cast_once, []
+    monkeypatch.setattr(ops, "cast_once", lambda x, to: dtypes.append(to) or narrowed(x, to))
+    assert_matches_eager(program, atol=0.02, rtol=0.01)
+    assert dtypes.count(torch.bfloat16) == dtypes.count(torch.float16) == 5
+
+
 def test_attention_is_right_at_every_edge_of_its_blocks(rng):
     for trial in range(80):
         queries, keys = rng.choices([*SIZES[:-5], 23, 24, 25, 400], k=2)

@@ -20,7 +20,7 @@ from torch._inductor.codegen import cpp_utils
 _LARGE_BYTES = 1 << 19
 _MANY_COSTLY_CALLS = 3
 _COSTLY = frozenset({"atan2", "cos", "erf", "exp", "expm1", "log", "pow", "sin", "tan", "tanh"})
-_OWN_KERNELS = {f"torch_lazy.{x}.default" for x in ("gemm", "attention", "winograd")}
+_OWN_KERNELS = {f"torch_lazy.{x}.default" for x in ("gemm", "linear", "attention", "winograd")}
 _MISFITS = (AttributeError, ImportError, KeyError, TypeError)
 
 _Patch = Callable[..., Any]

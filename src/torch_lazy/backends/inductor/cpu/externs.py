@@ -11,6 +11,8 @@ class Kernels:
     gemm = staticmethod(ops.gemm)
     attention = staticmethod(ops.attention)
     winograd = staticmethod(ops.winograd)
+    linear = staticmethod(ops.linear)
+    narrowed = staticmethod(ops.narrowed)
     prepared = staticmethod(ops.prepared)
     mm = staticmethod(torch.mm)
     bmm = staticmethod(torch.bmm)

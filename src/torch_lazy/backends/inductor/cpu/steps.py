@@ -17,6 +17,7 @@ from torch_lazy._torch.dispatch import op_named, schema_of
 
 _EXTERNS = frozenset({"addmm", "baddbmm", "bmm", "convolution", "mm"})
 _PREPARED = ast.parse("extern_kernels.prepared", mode="eval").body
+_NARROWED = ast.parse("extern_kernels.narrowed", mode="eval").body
 _NOWHERE = 0
 """The register for a result that nothing reads. Between statements it holds no tensor."""
 
@@ -146,6 +147,9 @@ class _Translation:
                 preparing = ast.Call(_PREPARED, [weight, *form], [])
                 prepared = weight if isinstance(weight, ast.Constant) else preparing
                 return self._own_step("gemm", call, [a, b, bias, prepared], [])
+            case "extern_kernels.linear", [x, weight, bias, is_bfloat]:
+                narrowed = ast.Call(_NARROWED, [weight, is_bfloat], [])
+                return self._own_step("linear", call, [x, narrowed, bias], [])
             case "extern_kernels.attention", [*tensors, scale, is_causal]:
                 return self._own_step("attention", call, tensors, [scale, is_causal])
         if (kinds := self._kinds.get(function)) and "f" not in kinds:

@@ -152,6 +152,27 @@ KERNEL(gemm) {
       });
 }
 
+// A linear layer on a few rows, whose weight has 16 bits and rows without gaps. The operands are c,
+// a, the weight and the bias.
+KERNEL(linear) {
+  const Operand &c = operands[0], &weight = operands[2];
+  const Index rows = c.rows(), inner = weight.columns(), columns = c.columns();
+  const Matrix given = operands[1].matrix(), b = weight.matrix().transposed();
+  std::unique_ptr<float[]> dense(new (std::nothrow) float[rows * inner]);
+  if (!dense) return false;
+  for (Index i = 0; i < rows; i++)
+    for (Index k = 0; k < inner; k++) dense[i * inner + k] = *given.at(i, k);
+  // Here `b` is never read as floats. It only counts the elements.
+  const Halved halved{weight.data, weight.data, weight.type == c10::kBFloat16};
+  const Index width = rounded_up(parts_of(columns, threads), LINE);
+  return for_each_task(threads, parts_of(columns, width), 0, [&](Index n, float*) {
+    Index j = n * width;
+    few_rows(rows, inner, std::min(width, columns - j), {dense.get(), inner, 1},
+             {b.at(0, j), 1, b.column_step}, operands[3].matrix().from(0, j), c.whole().from(0, j),
+             halved);
+  });
+}
+
 extern "C" Index packed_size(Index inner, Index columns) {
   return parts_of(columns, PANEL) * Panels::step_for(inner);
 }

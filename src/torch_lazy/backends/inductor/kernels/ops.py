@@ -25,6 +25,23 @@ def prepared(weight: Tensor, is_transposed: bool, has_few_rows: bool) -> Tensor 
     return weight_cache.packed(weight, (prepare, is_transposed), prepare, weight, is_transposed)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Any, is_bfloat: bool, *, out: Tensor) -> None:
+    """On a few rows, in float32 but for the weight, which is rounded to 16 bits."""
+    library.run("linear", (), out, x, narrowed(weight, is_bfloat), bias)
+
+
+def narrowed(weight: Tensor, is_bfloat: bool) -> Tensor:
+    return cast_once(weight, torch.bfloat16 if is_bfloat else torch.float16).contiguous()
+
+
+def cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """While nothing writes it."""
+    if weight.dtype is dtype:
+        return weight
+    cast = weight_cache.packed(weight, dtype, weight.to, dtype)
+    return weight.to(dtype) if cast is None else cast
+
+
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, *numbers: float, out: Tensor
 ) -> None:
@@ -70,6 +87,11 @@ GEMM = _define(
     "Tensor a, Tensor b, Tensor? bias, Tensor? weight, bool is_transposed, bool has_few_rows",
     _product_like,
 )
+LINEAR = _define(
+    linear,
+    "Tensor x, Tensor weight, Tensor? bias, bool is_bfloat",
+    lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0])),
+)
 ATTENTION = _define(
     attention,
     "Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, bool is_causal",
@@ -78,4 +100,4 @@ ATTENTION = _define(
 WINOGRAD = _define(
     winograd, "Tensor x, Tensor weight, Tensor? bias, int top, int left", _convolved_like
 )
-ALL = GEMM, ATTENTION, WINOGRAD
+ALL = GEMM, LINEAR, ATTENTION, WINOGRAD

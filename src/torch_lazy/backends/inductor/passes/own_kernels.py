@@ -20,10 +20,15 @@ CHANNELS_UNIT = 16
 _MATMULS = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default
 
 
-def with_own_kernels(graph: Graph) -> Graph:
+def are_own_kernels_on() -> bool:
     """Only PyTorch's kernels obey a request for less precision."""
     users = settings.of_this_compile()
-    if not users.flags.is_full_precision or not library.suits_processor(users.threads):
+    is_wanted = users.flags.is_full_precision and "own_kernels" not in users.skip_passes
+    return is_wanted and library.suits_processor(users.threads)
+
+
+def with_own_kernels(graph: Graph) -> Graph:
+    if not are_own_kernels_on():
         return graph
     read = {*graph.outputs, *(x for node in graph.nodes for x in node.operands)}
     b = Builder.rewriting(graph)

@@ -12,7 +12,8 @@ import torch
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.inductor.runtime import has_onednn, onednn_convolution, onednn_filter
 from torch_lazy._torch.library import define
-from torch_lazy.backends.inductor.kernels.ops import GEMM
+from torch_lazy.backends.inductor.kernels.ops import GEMM, LINEAR, cast_once
+from torch_lazy.backends.inductor.passes.own_kernels import are_own_kernels_on
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.sizes import sizes_at
@@ -28,8 +29,7 @@ _WEIGHT_AT = {aten.convolution.default: 1, aten.mm.default: 1, aten.addmm.defaul
 
 
 def _multiply(x: Any, weight: Any, bias: Any, transposed: bool) -> torch.Tensor:
-    cast = weight_cache.packed(weight, x.dtype, lambda: weight.to(x.dtype))
-    cast = weight.to(x.dtype) if cast is None else cast
+    cast = cast_once(weight, x.dtype)
     cast = cast.t() if transposed else cast
     return (torch.mm(x, cast) if bias is None else torch.addmm(bias, x, cast)).contiguous()
 
@@ -94,13 +94,43 @@ def with_weights_prepared(graph: Graph) -> Graph:
             del operands[_WEIGHT_AT[node.op]]
         others.update(x for x in operands if x not in weights or _counts(node, x, weights[x]))
     spoilt = {weights[x].source for x in others if x in weights}
+    strides = dict(zip(graph.inputs, graph.input_strides, strict=True))
     b = Builder.rewriting(graph)
     for node in graph.nodes:
         if node.op is GEMM and node.args[1] in weights:
             node = _with_weight(node, weights[node.args[1]], graph.symbols)
+        weight = weights.get(node.args[-1]) if _is_thin_and_narrow(node) else None
+        is_cast_anyway = weight and weight.source in spoilt and node in users
+        if weight and not is_cast_anyway and _has_dense_rows(weight, strides):
+            _as_dot_products(b, node, weight)
+            continue
         weight = users.get(node)
         b.keep(node if weight is None or weight.source in spoilt else _prepared(b, node, weight))
     return b.rewritten(graph)
+
+
+def _is_thin_and_narrow(node: Node) -> bool:
+    """A 16-bit matmul as in decoding, which should take only as long as reading its weight."""
+    if node.op not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return False
+    x, weight = node.args[-2:]
+    if x.dtype not in _NARROW or any(type(each) is not int for each in (*x.shape, *weight.shape)):
+        return False
+    is_thin = 0 < x.shape[0] <= FEW_ROWS and math.prod(weight.shape) >= MIN_ELEMENTS
+    return is_thin and are_own_kernels_on()
+
+
+def _has_dense_rows(weight: _Weight, strides: dict[Value, Any]) -> bool:
+    source = weight.source
+    return weight.is_transposed and tuple(strides[source]) == (source.shape[1], 1)
+
+
+def _as_dot_products(b: Builder, node: Any, weight: _Weight) -> None:
+    bias, x, _ = (None, *node.args)[-3:]
+    x, bias = (each and b.cast(each, torch.float32) for each in (x, bias))
+    args = x, weight.source, bias, node.results.dtype is torch.bfloat16
+    wide = b.add(LINEAR, args, {}, Value(-1, torch.float32, node.results.shape))
+    b.define(node.results, b.cast(wide, node.results.dtype))
 
 
 def _with_weight(gemm: Node, weight: _Weight, symbols: Any) -> Node:
