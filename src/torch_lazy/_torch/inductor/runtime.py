@@ -33,6 +33,20 @@ def onednn_convolution(x: torch.Tensor, packed: Any, bias: Any, *options: Any) -
     return convolve(x, packed, bias, padding, stride, *rest, "none", [], "")
 
 
+def onednn_has_bfloat16() -> bool:
+    return has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def onednn_matrix(weight: torch.Tensor) -> torch.Tensor:
+    """A linear layer's weight, in the blocks that oneDNN wants."""
+    return torch.ops.mkldnn._reorder_linear_weight.default(weight.contiguous(), None)
+
+
+def onednn_linear(x: torch.Tensor, packed: Any, bias: Any) -> torch.Tensor:
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, bias, "none", [], "")
+
+
 def bytes_of(tensor: torch.Tensor) -> int:
     """With the padding that fills oneDNN's blocks."""
     return torch.ops.mkldnn._nbytes(tensor) if tensor.is_mkldnn else tensor.nbytes

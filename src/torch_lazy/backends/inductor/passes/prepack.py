@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_lazy._torch.dispatch import aten
-from torch_lazy._torch.inductor.runtime import has_onednn, onednn_convolution, onednn_filter
+from torch_lazy._torch.inductor.runtime import (
+    has_onednn,
+    onednn_convolution,
+    onednn_filter,
+    onednn_has_bfloat16,
+    onednn_linear,
+    onednn_matrix,
+)
 from torch_lazy._torch.library import define
 from torch_lazy.backends.inductor.kernels.ops import GEMM, LINEAR, cast_once
 from torch_lazy.backends.inductor.passes.own_kernels import are_own_kernels_on
@@ -29,7 +36,17 @@ _WEIGHT_AT = {aten.convolution.default: 1, aten.mm.default: 1, aten.addmm.defaul
 
 
 def _multiply(x: Any, weight: Any, bias: Any, transposed: bool) -> torch.Tensor:
-    cast = cast_once(weight, x.dtype)
+    def packed() -> torch.Tensor:
+        return onednn_matrix((weight if transposed else weight.t()).to(x.dtype))
+
+    is_linear = bias is None or bias.shape == (weight.shape[not transposed],)
+    packs = x.dtype is torch.bfloat16 and not torch.are_deterministic_algorithms_enabled()
+    if packs and is_linear and onednn_has_bfloat16():
+        if (ready := weight_cache.packed(weight, ("linear", transposed), packed)) is not None:
+            return onednn_linear(x, ready, bias)
+        cast = weight.to(x.dtype)
+    else:
+        cast = cast_once(weight, x.dtype)
     cast = cast.t() if transposed else cast
     return (torch.mm(x, cast) if bias is None else torch.addmm(bias, x, cast)).contiguous()
 
