@@ -4,10 +4,10 @@ import pytest
 from helpers import run_script
 
 LACKING = {
-    "darwin": "os.sched_getaffinity, mmap.MADV_HUGEPAGE, fcntl.F_SETSIG",
+    "darwin": "os.sched_getaffinity, fcntl.F_SETSIG",
     "win32": (
         "os.sched_getaffinity, os.sysconf, os.register_at_fork, os.getuid, os.killpg, os.nice, "
-        "mmap.MADV_HUGEPAGE, mmap.MAP_PRIVATE, signal.SIGKILL, signal.SIGPIPE, fcntl.lockf"
+        "mmap.MAP_PRIVATE, signal.SIGKILL, signal.SIGPIPE, fcntl.lockf"
     ),
 }
 

@@ -1,6 +1,8 @@
 """`device_type="cuda"`. The hardware is fixed for a process, so each test starts its own."""
 
 import os
+import sys
+import textwrap
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -72,6 +74,48 @@ def test_ranks_share_an_executable_and_each_runs_it_on_its_own_gpu(monkeypatch, 
     for rank in "01":
         options = {"TORCH_LAZY_CACHE_DIR": str(tmp_path), "TORCH_LAZY_CHECK": "off"}
         run_script(script, LOCAL_RANK=rank, TORCH_LAZY_BACKEND="inductor", **options)
+
+
+@simulated
+def test_a_compile_in_the_background_knows_the_gpu(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import simulated_gpu")
+    (tmp_path / "reporting.py").write_text(
+        textwrap.dedent(
+            """
+            import torch_lazy
+            from torch_lazy._torch import flags
+            from torch_lazy.memory import hardware
+
+            class Reporting(torch_lazy.Backend):
+                def devices(self):
+                    return hardware.devices()
+
+                def compile(self, graph):
+                    return graph.to_fx()
+
+                def serialize(self, executable):
+                    return f"{hardware.device} {flags.current.digest}".encode()
+
+                def deserialize(self, payload, graph):
+                    print(payload.decode() == f"cuda:1 {flags.current.digest}")
+                    return graph.to_fx()
+            """
+        )
+    )
+    done = run_script(
+        """
+        import simulated_gpu, reporting, torch, torch_lazy
+
+        torch_lazy.register_backend("reporting", reporting.Reporting)
+        torch_lazy.config.backend, torch_lazy.config.device_type = "reporting", "cuda"
+        for _ in range(3):
+            torch.ones(2, device="lazy").sum().item()
+        torch_lazy.wait_compiles()
+        """,
+        LOCAL_RANK="1",
+        PYTHONPATH=os.pathsep.join(map(str, (tmp_path, SUPPORT, *sys.path))),
+    )
+    assert done.stdout.split() == ["True"]
 
 
 @simulated

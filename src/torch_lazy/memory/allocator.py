@@ -8,7 +8,6 @@ import math
 
 import torch
 
-from torch_lazy import system
 from torch_lazy._torch.inductor.runtime import empty_strided_cpu, is_shared, is_sole_user
 from torch_lazy._torch.tensors import unchecked_view
 
@@ -32,18 +31,12 @@ def extent_of(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
-def with_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
-    """Ask for them before its memory is touched: they take far fewer faults."""
-    system.ask_for_huge_pages(fresh.data_ptr(), fresh.nbytes)
-    return fresh
-
-
 def arena(nbytes: int) -> torch.Tensor:
     """At least that many bytes, for as long as the tensor or a view of it lives."""
     if not _arena or _arena[0].nbytes < nbytes or is_shared(_arena[0]):
         _arena.clear()
         release(nbytes)
-        _arena.append(with_huge_pages(empty_strided_cpu((nbytes,), (1,), torch.uint8)))
+        _arena.append(empty_strided_cpu((nbytes,), (1,), torch.uint8))
     return unchecked_view(_arena[0], (nbytes,), (1,))
 
 
@@ -60,7 +53,7 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
             break
     else:
         release(extent * dtype.itemsize)
-        each = with_huge_pages(empty_strided_cpu((extent,), (1,), dtype))
+        each = empty_strided_cpu((extent,), (1,), dtype)
         if each.nbytes <= MAX_BYTES:
             _buffers.append(each)
         while len(_buffers) > MAX_BUFFERS or sum(x.nbytes for x in _buffers) > MAX_BYTES:

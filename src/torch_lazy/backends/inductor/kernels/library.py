@@ -13,8 +13,6 @@ from typing import Any
 
 import torch
 
-from torch_lazy.memory import allocator
-
 MAX_THREADS_ON_INTEL = 4
 """There MKL is as fast on two cores, and is tuned for many."""
 OPERANDS, RANK = 5, 4
@@ -94,7 +92,7 @@ def _described(tensor: torch.Tensor | None) -> bytes:
 
 def packed(weight: torch.Tensor, is_transposed: bool) -> torch.Tensor:
     b = weight.t() if is_transposed else weight
-    panels = allocator.with_huge_pages(weight.new_empty(_loaded.packed_size(*b.shape)))
+    panels = weight.new_empty(_loaded.packed_size(*b.shape))
     run("pack", (), panels, b)
     return panels
 
@@ -105,7 +103,7 @@ def halved(weight: torch.Tensor, is_transposed: bool) -> torch.Tensor | None:
     for dtype in (torch.bfloat16, torch.float16) if b.stride(0) == 1 else ():
         # The first row settles nearly every other case.
         if torch.equal(weight[0].to(dtype).float(), weight[0]):
-            narrow = allocator.with_huge_pages(torch.empty_like(b, dtype=dtype)).copy_(b)
+            narrow = b.to(dtype)
             pairs = zip(narrow.split(_COMPARED, 1), b.split(_COMPARED, 1), strict=True)
             if all(torch.equal(x.float(), y) for x, y in pairs):
                 return narrow
@@ -114,6 +112,6 @@ def halved(weight: torch.Tensor, is_transposed: bool) -> torch.Tensor | None:
 
 def winograd_filter(weight: torch.Tensor) -> torch.Tensor:
     size = WINOGRAD_PLACES * _loaded.packed_size(weight.shape[1], weight.shape[0])
-    transformed = allocator.with_huge_pages(weight.new_empty(size))
+    transformed = weight.new_empty(size)
     run("winograd_filter", (), transformed, weight)
     return transformed
