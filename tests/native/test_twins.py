@@ -279,3 +279,15 @@ def test_masks_drawn_in_bulk_are_eagers_and_leave_the_generator_where_it_does(se
         return results, torch.get_rng_state()
 
     assert_matches_eager(program)
+
+
+def test_views_that_are_several_out_arguments_outlive_their_call(both_paths):
+    def program(device):
+        results = []
+        for bins in range(2, 40):
+            counts, edges = (torch.zeros(2 * n + 1, device=device) for n in (bins, bins + 1))
+            torch.histogram(ramp(50).to(device), bins, out=(counts[1::2], edges[1::2]))
+            results += counts, edges
+        return results
+
+    assert_matches_eager(program)

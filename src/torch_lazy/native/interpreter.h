@@ -72,6 +72,8 @@ class Interpreter {
       call(run_instruction_, instruction, layouts_, values_, numbers_);
       return;
     }
+    // Torch 2.11 drops the arguments before it reads a tuple of references to them.
+    const c10::Stack held = native->returns.size() > 1 ? stack_ : c10::Stack();
     call_without_gil(native->op, stack_);
     warnings_.issue();
     static PyObject* start = name("start");
