@@ -248,6 +248,7 @@ def is_alive(pid):
 
 
 def test_a_compile_that_runs_out_of_time_is_killed_with_its_children(order, orders, monkeypatch):
+    monkeypatch.setattr(queue, "_queue", queue._Queue())  # One lane, so both jobs have one worker.
     log = order("work")
     steps(2, torch.sin)
     wait_compiles()  # So that the worker's start is not what takes the time.
