@@ -14,7 +14,6 @@ from helpers import INDUCTOR, LAZY, assert_matches_eager, assert_same, count, ra
 import torch_lazy
 from torch_lazy import mark_step, wait_device_ops
 from torch_lazy.runtime.execute import interpreter
-from torch_lazy.trace.tape import lock
 
 FAILING = {
     "index": lambda x, i: x[i],
@@ -287,20 +286,25 @@ def test_a_finalizer_may_use_the_device_during_a_cut(backend, reads):
 
 
 def test_ctrl_c_never_leaves_the_lock_held():
-    def take():
-        with lock:
-            pass
+    """In a process without Dynamo's hook, under which Python 3.14 leaves no way to ensure it."""
+    run_script(
+        """
+        import contextlib, signal
+        from torch_lazy.trace.tape import lock
 
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
+        def take():
+            with lock:
+                pass
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
         for _ in range(200):
-            with pytest.raises(KeyboardInterrupt):
+            with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 1e-4)
                 while True:
                     take()
             assert not lock._is_owned()
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+        """
+    )
 
 
 def test_threads_record_and_cut_at_once(backend):
