@@ -17,7 +17,8 @@ import torch
 from torch._inductor import cpp_builder
 from torch._inductor.codegen import cpp_utils
 
-_LARGE_BYTES = 1 << 19
+from torch_lazy._torch.inductor import lifetimes
+
 _MANY_COSTLY_CALLS = 3
 _COSTLY = frozenset({"atan2", "cos", "erf", "exp", "expm1", "log", "pow", "sin", "tan", "tanh"})
 _OWN_KERNELS = {f"torch_lazy.{x}.default" for x in ("gemm", "linear", "attention", "winograd")}
@@ -26,7 +27,7 @@ _MISFITS = (AttributeError, ImportError, KeyError, TypeError)
 _Patch = Callable[..., Any]
 """It takes the function that it replaces, and then that one's arguments."""
 
-PATCHES: dict[str, tuple[str, Any, _Patch]] = {}
+PATCHES: dict[str, tuple[str, Any, _Patch]] = dict(lifetimes.PATCHES)
 """By name: the class, module or table under `torch._inductor`, the entry in it, and the patch."""
 
 unapplied: dict[str, str] = {}
@@ -156,14 +157,3 @@ def _whole_files(run: Any, command: str, *args: Any, **kwargs: Any) -> None:
     target, words[place] = words[place], f"{words[place]}.draft"
     run(shlex.join(words), *args, **kwargs)
     os.replace(words[place], target)
-
-
-@_patches("codegen.cpp:CppScheduling", "ready_to_flush")
-def _short_functions(is_full: Any, scheduling: Any) -> bool:
-    """Inductor puts consecutive loops in one function, whose buffers must all exist at once.
-
-    Ending it after a large loop lets the next reuse the memory, while that is still in the cache.
-    """
-    loops = scheduling.kernel_group.scheduled_nodes
-    writes = (each for loop in loops for each in loop.read_writes.writes)
-    return is_full(scheduling) or any(each.numbytes_hint() >= _LARGE_BYTES for each in writes)
