@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import shutil
 import statistics
 import string
 import subprocess
@@ -85,6 +86,8 @@ def environment_in(scratch: Path, is_simulated: bool) -> dict[str, str]:
         (scratch / "sitecustomize.py").write_text(f"import {plug_in}\n")
     if importlib.util.find_spec("expecttest") is None:  # PyTorch's samples want only this of it.
         (scratch / "expecttest.py").write_text("from unittest import TestCase\n")
+    if importlib.util.find_spec("pytest") is None:
+        shutil.copy(ROOT / "tests/support/small_pytest.py", scratch / "pytest.py")
     paths = scratch, ROOT / "src", ROOT / "tests/support", os.environ.get("PYTHONPATH")
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),

@@ -28,7 +28,7 @@ class _ReleasingLock(_thread.RLock):  # type: ignore[misc]
 
 
 def new_lock() -> _thread.RLock:
-    """A reentrant lock that Ctrl-C cannot leave held."""
+    """A reentrant lock that Ctrl-C cannot leave held, unless under Dynamo's frame hook on 3.14."""
     return _ReleasingLock() if sys.version_info >= (3, 14) else _thread.RLock()
 
 

@@ -1,6 +1,7 @@
 """`device_type="cuda"`. The hardware is fixed for a process, so each test starts its own."""
 
 import os
+import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -18,7 +19,7 @@ def run_cases(*options, file="cuda_cases.py", **environment):
     paths = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     environment |= {"TORCH_LAZY_DEVICE_TYPE": "cuda", "PYTHONPATH": paths}
     cases = Path(__file__).parent / file
-    run_python("-m", "pytest", "-q", cases, *options, **environment)
+    return run_python("-m", "pytest", "-q", cases, *options, **environment).stdout
 
 
 @needs_gpu
@@ -34,6 +35,14 @@ def test_on_a_simulated_gpu_of_the_second_rank():
     """`make test-simulated-gpu` runs the slower cases too."""
     slow = "training or inductors or custom or bridge or torchscript or (checking and bad_index)"
     run_cases("-p", "simulated_gpu", "-k", f"not ({slow})", LOCAL_RANK="1")
+
+
+@simulated
+def test_the_cases_need_no_pytest(tmp_path, monkeypatch):
+    shutil.copy(SUPPORT / "small_pytest.py", tmp_path / "pytest.py")
+    (tmp_path / "sitecustomize.py").write_text("import simulated_gpu")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "passed test_" in run_cases("-k", "interpreter- and bad_index", TORCH_LAZY_NATIVE="off")
 
 
 def test_asking_for_a_gpu_where_there_is_none():

@@ -1,11 +1,14 @@
 """The benchmark's workloads agree with eager, and its harness reports what happened."""
 
+import re
+import shutil
+import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from helpers import ROOT, assert_same, fallbacks
+from helpers import ROOT, SUPPORT, assert_same, fallbacks
 
 import torch_lazy
 
@@ -65,3 +68,79 @@ def test_only_systems_that_ran_and_agree_are_ranked():
     assert "| small | the best of PyTorch's | 1.41 (2 of 6) | 0.50 (lstm) |" in text
     labels = {each.text for each in ElementTree.fromstring(speed_chart.svg(results))}
     assert {"8.00", "0.50", "2.00", "differs by 5e-01", "over 9 s"} <= labels
+
+
+CASES = """
+import os, warnings, pytest
+
+ended = []
+
+@pytest.fixture(autouse=True, scope="module")
+def once():
+    ended.append("start")
+
+@pytest.fixture(params=["odd", "even"])
+def number(request, tmp_path):
+    yield 1 + (request.param == "even")
+    assert request.param == "odd" or not (tmp_path / "left").exists()
+
+@pytest.mark.parametrize(("factor", "product"), [(2, 4), (3, 6)])
+def test_product(number, factor, product):
+    assert number * factor == product and ended == ["start"]
+
+def test_tear_down(number, tmp_path):
+    (tmp_path / "left").touch()
+
+@pytest.mark.parametrize("text", ["this", "that", ""])
+def test_error(text):
+    with pytest.raises(ValueError, match="this"):
+        text and int(text)
+
+@pytest.mark.parametrize("text", ["this", "that"])
+def test_warning(text):
+    with pytest.warns(UserWarning, match="this"):
+        warnings.warn(text)
+
+def test_filtered():
+    warnings.warn("fatal", BytesWarning)
+
+@pytest.mark.parametrize("turn", [0, 1])
+def test_patch(turn, monkeypatch):
+    assert "PATCHED" not in os.environ and os.devnull
+    monkeypatch.setenv("PATCHED", "1")
+    monkeypatch.setattr("os.devnull", None)
+
+@pytest.mark.skipif(True, reason="it would fail")
+def test_skipped():
+    pytest.fail("it ran")
+"""
+
+
+@pytest.mark.parametrize("selection", ["", "even- or patch", "not (error or odd)"])
+def test_the_stand_in_for_pytest_gives_its_outcomes(selection, tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_configure(config):\n"
+        "    config.addinivalue_line('filterwarnings', 'error::builtins.BytesWarning')\n"
+    )
+    (tmp_path / "cases").mkdir()
+    (tmp_path / "cases/some.py").write_text(CASES)
+    shutil.copy(SUPPORT / "small_pytest.py", tmp_path / "cases/pytest.py")
+
+    def outcomes(folder):
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            tmp_path / "cases/some.py",
+            "-k",
+            selection,
+        ]
+        environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        summary = done.stdout.splitlines()[-1]
+        counts = {word: int(count) for count, word in re.findall(r"(\d+) (\w+)", summary)}
+        bad = counts.get("failed", 0) + counts.get("error", 0)
+        return done.returncode, bad, counts.get("skipped")
+
+    assert outcomes(tmp_path / "cases") == outcomes(tmp_path)

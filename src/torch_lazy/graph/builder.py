@@ -100,6 +100,9 @@ class Builder:
             return self.permute(source.args[0], [source.args[1][d] for d in order])
         return self._shaped(aten.permute.default, value, [value.shape[d] for d in order], order)
 
+    def transpose(self, matrix: Value) -> Value:
+        return self.permute(matrix, (1, 0))
+
     def expand(self, value: Value, shape: Sequence[int]) -> Value:
         if value.shape == tuple(shape):
             return value

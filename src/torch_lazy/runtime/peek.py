@@ -64,17 +64,15 @@ def peek_on_host(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     if state.is_exporting or state.errors.unraised or state.pending_writes:
         return None
-    program, needed, chosen = tape.program(), {buffer.slot}, []
-    for each in reversed(program.instructions):
-        if not needed.isdisjoint([*each.results, *each.written]):
-            if not _suits_the_host(each):
-                return None
-            chosen.append(each)
-            needed.update(slot for slot in each.slots if slot is not None)
-    values = {x: mirrors.of_upload(tape.inputs[x]) for x in needed.intersection(program.inputs)}
+    program = tape.program()
+    chosen = program.producers([buffer.slot])
+    if not all(map(_suits_the_host, chosen)):
+        return None
+    needed = {slot for each in chosen for slot in each.slots}
+    values = {x: mirrors.of_upload(tape.inputs[x]) for x in program.inputs if x in needed}
     if any(each is None for each in values.values()):
         return None
-    for each in reversed(chosen):
+    for each in chosen:
         arguments = each.signature.bind(operands_of(each, program.layouts, values, tape.numbers))
         made = each.signature.operator.call(
             [HOST if isinstance(x, torch.device) else x for x in arguments]

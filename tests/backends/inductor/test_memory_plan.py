@@ -5,7 +5,8 @@ import random
 
 import pytest
 import torch
-from helpers import LAZY, assert_same, ramp, use
+from helpers import LAZY, assert_matches_eager, assert_same, ramp, use
+from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
 from torch_lazy._torch.tensors import unchecked_view
@@ -102,3 +103,31 @@ def test_results_outlast_the_next_run_in_the_arena():
         torch_lazy.mark_step()
     assert allocator._arena
     assert_same(results, [step(ramp(8, 8) + i) for i in range(3)], atol=1e-4, rtol=1e-4)
+
+
+def test_a_checkpointed_step_holds_two_wide_activations_at_a_time():
+    """Eager holds three: the activation's operand, and the gradients before and after it."""
+    use("inductor")
+    rows, narrow, wide = 4096, 32, 512
+
+    def block():
+        layers = torch.nn.Linear(narrow, wide), torch.nn.GELU(), torch.nn.Linear(wide, narrow)
+        return torch.nn.Sequential(torch.nn.LayerNorm(narrow), *layers)
+
+    def step(device):
+        torch.manual_seed(0)
+        model, x = torch.nn.Sequential(block(), block()).to(device), torch.randn(rows, narrow)
+        x = x.to(device)
+        for each in model:
+            x = x + checkpoint(each, x, use_reentrant=False)
+        x.square().mean().backward()
+        del x
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.zero_grad()
+        torch_lazy.mark_step()
+        return list(model.parameters())
+
+    torch.lazy.empty_cache()
+    assert_matches_eager(step, atol=1e-4, rtol=1e-4)
+    (arena,) = allocator._arena
+    assert 2 < arena.nbytes / (4 * rows * wide) < 2.5

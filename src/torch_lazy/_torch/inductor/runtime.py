@@ -1,5 +1,6 @@
 """What Inductor's generated code takes from PyTorch at run time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,8 +34,10 @@ def onednn_convolution(x: torch.Tensor, packed: Any, bias: Any, *options: Any) -
     return convolve(x, packed, bias, padding, stride, *rest, "none", [], "")
 
 
+@functools.cache
 def onednn_has_bfloat16() -> bool:
-    return has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    """Ask only if `has_onednn`."""
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def onednn_matrix(weight: torch.Tensor) -> torch.Tensor:

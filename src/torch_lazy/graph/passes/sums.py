@@ -20,7 +20,6 @@ MAX_TERMS = 64
 MAX_ELEMENTS = 1 << 20
 """A sum is joined in parts, whose factors must exist at once: this many elements, or its own."""
 
-_TRANSPOSED = (1, 0)
 _Factors = tuple[Value, Value]
 
 
@@ -35,8 +34,8 @@ def with_summed_matmuls_joined(graph: Graph) -> Graph:
             sums[result] = None, [(node.args[0], node.args[1])]
         elif node.op is aten.permute.default and node.args[0] in sums and uses[node.args[0]] == 1:
             rest, terms = sums[node.args[0]]
-            flipped = [(b.permute(y, _TRANSPOSED), b.permute(x, _TRANSPOSED)) for x, y in terms]
-            sums[result] = rest and b.permute(rest, _TRANSPOSED), flipped
+            flipped = [(b.transpose(y), b.transpose(x)) for x, y in terms]
+            sums[result] = rest and b.transpose(rest), flipped
         elif node.op is aten.add.Tensor and not node.kwargs and _are_alike(result, *node.args):
             (first, earlier), (second, later) = (
                 sums[x] if x in sums and uses[x] == 1 else (x, []) for x in node.args
@@ -73,9 +72,9 @@ def _are_alike(*values: Any) -> bool:
 
 def _joined(b: Builder, rest: Value | None, terms: list[_Factors]) -> Value:
     # In a gradient the left factor is a transpose, so this joins whole rows on both sides.
-    left = _stacked(b, [b.permute(x, _TRANSPOSED) for x, _ in terms])
+    left = _stacked(b, [b.transpose(x) for x, _ in terms])
     right = _stacked(b, [y for _, y in terms])
-    matmul = b.call(aten.mm.default, b.permute(left, _TRANSPOSED), right)
+    matmul = b.call(aten.mm.default, b.transpose(left), right)
     return matmul if rest is None else b.call(aten.add.Tensor, rest, matmul)
 
 

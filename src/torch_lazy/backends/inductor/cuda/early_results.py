@@ -24,8 +24,10 @@ _ONLY_LOOK = ("assert_size_stride", "assert_alignment")
 
 def with_early_sends(source: str, positions: Sequence[int]) -> str:
     """Generated code that calls `HOOK(position, result)` after the last write to each result."""
+    if not positions:
+        return source
     calls = [x for x in ast.walk(ast.parse(source)) if getattr(x, "name", None) == "call"]
-    if not positions or len(calls) != 1:
+    if len(calls) != 1:
         return source
     *statements, end = _flattened(calls[0].body)  # type: ignore[attr-defined]
     if not (isinstance(end, ast.Return) and isinstance(end.value, ast.Tuple)):

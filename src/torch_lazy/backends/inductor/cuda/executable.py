@@ -14,7 +14,7 @@ import torch
 from torch_lazy.backends.inductor.cpu.executable import guards_hold, with_donors
 from torch_lazy.backends.inductor.cuda.cuda_graphs import Replayed
 from torch_lazy.backends.inductor.cuda.early_results import HOOK, EarlyResults, with_early_sends
-from torch_lazy.graph import Graph, Node
+from torch_lazy.graph import Graph, Value
 from torch_lazy.graph.node import values_in
 from torch_lazy.graph.sizes import sizes_at
 from torch_lazy.memory import graph_pool, hardware, mirrors
@@ -75,18 +75,17 @@ class Module:
         return len(_LAUNCH.findall(self.source)) + len(_ATEN_CALL.findall(self.source))
 
 
-def _has_host_code(node: Node, graph: Graph) -> bool:
-    """A custom op may have. Attention needs its generator's state before a replay starts."""
-    if node.op.name() == _ATTENTION:
-        return node.args[4] is not None and node.args[4] not in graph.inputs
-    return node.op.namespace not in ("aten", "prims") and not node.op.name().startswith(_ATTENTION)
-
-
-def _draws(graph: Graph) -> list[int]:
+def _generator_states(graph: Graph) -> list[Value]:
+    """Those from which attention draws its dropout."""
     states = (node.args[4] for node in graph.nodes if node.op.name() == _ATTENTION)
-    return [
-        graph.inputs.index(each) for each in states if each is not None and each in graph.inputs
-    ]
+    return [each for each in states if each is not None]
+
+
+def _has_host_code(graph: Graph) -> bool:
+    """A custom op may have. Attention needs its generator's state before a replay starts."""
+    others = (node.op for node in graph.nodes if node.op.namespace not in ("aten", "prims"))
+    is_custom = any(not op.name().startswith(_ATTENTION) for op in others)
+    return is_custom or any(each not in graph.inputs for each in _generator_states(graph))
 
 
 def build_module(code: "Code", graph: Graph) -> Module:
@@ -96,7 +95,7 @@ def build_module(code: "Code", graph: Graph) -> Module:
     returned = [x for i, x in enumerate(graph.outputs) if i not in graph.donations]
     source = with_early_sends(code.source, [i for i, x in enumerate(returned) if not x.shape])
     rest = code.guards, dict(graph.donations), dict(tuning.unapplied)
-    built = Module(source, constants, *rest, any(_has_host_code(x, graph) for x in graph.nodes))
+    built = Module(source, constants, *rest, _has_host_code(graph))
     with torch.cuda.device(graph.device.ordinal):
         # In a worker, this fills Triton's cache for the process that will run the kernels.
         codegen.load_for_gpu(source, code.constants, in_pool=True)
@@ -121,7 +120,8 @@ class TritonExecutable:
         self._room = MAX_REPLAYED_SHAPES if built.can_be_captured else 0
         self._replayed: dict[tuple[int, ...], Replayed] = {}
         constants = {k: x.to(gpu) if on_gpu else x for k, (x, on_gpu) in built.constants.items()}
-        self._draws, self._early = _draws(graph), EarlyResults()
+        self._draws = [graph.inputs.index(x) for x in _generator_states(graph) if x in graph.inputs]
+        self._early = EarlyResults()
         with torch.cuda.device(gpu):
             names = constants | {HOOK: self._early.send}
             self._call = codegen.load_for_gpu(built.on_gpu(gpu.index), names)

@@ -30,7 +30,8 @@ _BYTE_REDUCTIONS = (
 _ON_FLAGS = (aten.all, aten.any, aten.prod)
 _BYTES = (torch.int8, torch.uint8)
 _EXACT_IN_BFLOAT16 = range(-256, 257)
-_MEAN = 1
+MEAN = 1
+"""A loss's `reduction`."""
 _SIXTH = torch.tensor(1 / 6, dtype=torch.float32).item()
 """Rounded to float32, as in eager's kernel for any dtype."""
 _LONGEST_PRODUCT = 32
@@ -207,4 +208,4 @@ def _smooth_l1_backward(grad: Tensor, x: Tensor, y: Tensor, reduction: int, beta
     """Inductor's takes the sign of the error, and so gives a NaN a gradient of 0."""
     error = x - y
     slope = torch.where(error <= -beta, -1, torch.where(error >= beta, 1, error / beta))
-    return (slope / error.numel() if reduction == _MEAN else slope) * grad
+    return (slope / error.numel() if reduction == MEAN else slope) * grad

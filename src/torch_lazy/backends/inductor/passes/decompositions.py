@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from torch_lazy._torch.dispatch import Op, aten
-from torch_lazy.backends.inductor.passes.arithmetic import exact
+from torch_lazy.backends.inductor.passes.arithmetic import MEAN, exact
 
 _EXACT_IN_FLOAT32 = 1 << 24
-_MEAN = 1
 
 _Definition = Callable[..., Any]
 
@@ -46,6 +45,6 @@ def _only_at_labels(stock: _Definition, grad: Any, x: Any, target: Any, *options
     is_label = classes.view(-1, *[1] * (x.dim() - dim - 1)) == labels
     if weight is not None or not dim:
         return torch.where(is_label, stock(grad, x, target, *options), 0)
-    slope = grad / total_weight if reduction == _MEAN else grad
+    slope = grad / total_weight if reduction == MEAN else grad
     slope = slope.unsqueeze(1) if slope.dim() == target.dim() else slope
     return torch.where(is_label & (target != ignored).unsqueeze(1), -slope, 0)

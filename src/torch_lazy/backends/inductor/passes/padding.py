@@ -16,8 +16,6 @@ MULTIPLE = 8
 MIN_SIZE = 256
 """Of each of the three dimensions. For a thinner product, the copies would cost too much."""
 
-_TRANSPOSED = (1, 0)
-
 
 def with_matmuls_padded(graph: Graph) -> Graph:
     b = Builder.rewriting(graph)
@@ -34,7 +32,7 @@ def with_matmuls_padded(graph: Graph) -> Graph:
         if not any(extra):
             return x
         if (stored := transpose_in(x)) is not None:
-            return b.permute(padded(stored, *extra[::-1]), _TRANSPOSED)
+            return b.transpose(padded(stored, *extra[::-1]))
         source = b.producers.get(x)
         key = source.args[0] if source and source.op is aten.reshape.default else x, x.shape, extra
         if key not in copies:

@@ -41,7 +41,7 @@ def _multiply(x: Any, weight: Any, bias: Any, transposed: bool) -> torch.Tensor:
 
     is_linear = bias is None or bias.shape == (weight.shape[not transposed],)
     packs = x.dtype is torch.bfloat16 and not torch.are_deterministic_algorithms_enabled()
-    if packs and is_linear and onednn_has_bfloat16():
+    if packs and is_linear and has_onednn() and onednn_has_bfloat16():
         if (ready := weight_cache.packed(weight, ("linear", transposed), packed)) is not None:
             return onednn_linear(x, ready, bias)
         cast = weight.to(x.dtype)
