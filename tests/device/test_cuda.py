@@ -40,9 +40,9 @@ def test_on_a_simulated_gpu_of_the_second_rank():
 @simulated
 def test_the_cases_need_no_pytest(tmp_path, monkeypatch):
     shutil.copy(SUPPORT / "small_pytest.py", tmp_path / "pytest.py")
-    (tmp_path / "sitecustomize.py").write_text("import simulated_gpu")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert "passed test_" in run_cases("-k", "interpreter- and bad_index", TORCH_LAZY_NATIVE="off")
+    options = "-p", "simulated_gpu", "-k", "interpreter- and bad_index"
+    assert "passed test_a_bad_index" in run_cases(*options, TORCH_LAZY_NATIVE="off")
 
 
 def test_asking_for_a_gpu_where_there_is_none():

@@ -139,7 +139,8 @@ def outcome_of(test, scope, errors):
             for kind in errors:
                 warnings.simplefilter("error", kind)
             scope.values["monkeypatch"] = scope.enter_context(MonkeyPatch())
-            scope.values["tmp_path"] = scope.session.values["tmp_path_factory"].mktemp("test")
+            scope.values["tmp_path_factory"] = folders = scope.session.value("tmp_path_factory")
+            scope.values["tmp_path"] = folders.mktemp("test")
             for name in (x for x in scope.fixtures if scope.fixtures[x].fixture.autouse):
                 scope.value(name)
             scope.call(test)
@@ -156,7 +157,10 @@ def main():
     parser.add_argument("file", type=Path)
     parser.add_argument("-k", default="")
     parser.add_argument("-o", help="ignored")
+    parser.add_argument("-p", help="a module to import first")
     args, _ = parser.parse_known_args()
+    if args.p:
+        importlib.import_module(args.p)
     sys.path[:0] = map(str, args.file.parents[:2])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
 
