@@ -220,3 +220,25 @@ def test_a_spare_buffer_is_reused_only_once_nothing_is_on_it():
     del other
     torch.lazy.empty_cache()
     assert len(allocator._buffers) == held - 2
+
+
+def test_sums_at_repeated_indices_have_one_order_on_any_number_of_threads():
+    use("inductor")
+    table, rows, places = torch.randn(4, 256), torch.randn(2048, 256), torch.randint(4, (2048,))
+
+    def program(device):
+        x, slopes, at = table.to(device).requires_grad_(), rows.to(device), places.to(device)
+        lookups = torch.nn.functional.embedding(at, x), x[at]
+        gradients = [torch.autograd.grad(each, x, slopes)[0] for each in lookups]
+        return *gradients, x.detach().index_add(0, at, slopes), slopes.cos()
+
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        wanted = program("cpu")
+        torch.set_num_threads(4)
+        got = [each.cpu() for each in program(LAZY)]
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, got[:3], wanted)) and count("ExecuteCompiled") == 1
+    assert_same(got[3], wanted[3])

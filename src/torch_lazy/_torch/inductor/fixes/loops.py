@@ -3,7 +3,8 @@
 from typing import Any
 from unittest import mock
 
-from torch._inductor import ir
+from torch._inductor import config, ir
+from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.utils import sympy_product
 
 _CORRECTLY_ROUNDED = frozenset(
@@ -16,13 +17,28 @@ _CORRECTLY_ROUNDED = frozenset(
 
 _mark_reuse_as_usual = ir.StorageBox.mark_reuse
 _reduce_as_usual = ir.Reduction.create.__func__  # type: ignore[attr-defined]
+_generate_as_usual = CppScheduling.codegen_node
 
 
 def patches() -> list[Any]:
     return [
         mock.patch.object(ir.StorageBox, "mark_reuse", _mark_reuse),
         mock.patch.object(ir.Reduction, "create", classmethod(_reduce)),
+        mock.patch.object(CppScheduling, "codegen_node", _generate),
     ]
+
+
+def _generate(scheduling: Any, node: Any) -> None:
+    """A loop that adds at computed places gets one thread, so that its sums have one order.
+
+    Threads would need atomic additions, which also take ten times as long.
+    """
+    writes = (x for each in node.get_nodes() for x in each.read_writes.writes)
+    if not any(getattr(each, "mode", None) == "atomic_add" for each in writes):
+        return _generate_as_usual(scheduling, node)
+    scheduling.kernel_group.ws.close()
+    with config.patch({"cpp.threads": 1, "cpp.dynamic_threads": False}):
+        return _generate_as_usual(scheduling, node)
 
 
 def _reduce(cls: Any, *args: Any, **options: Any) -> Any:

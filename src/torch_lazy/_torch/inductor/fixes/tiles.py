@@ -3,14 +3,12 @@
 from typing import Any
 from unittest import mock
 
-import torch
 from torch._inductor.codegen import cpp
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
 _split_as_usual = cpp.CppScheduling.try_loop_split
 _share_loops_as_usual = cpp.OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr
-_store_as_usual = cpp.CppTile2DKernel.store
 _finish_as_usual = cpp.CppKernelProxy.aggregate_reduction_buffers
 
 
@@ -19,7 +17,6 @@ def patches() -> list[Any]:
     return [
         mock.patch.object(cpp.CppScheduling, "try_loop_split", _split),
         mock.patch.object(fused, "check_outer_fusion_loop_level_attr", _may_share_loops),
-        mock.patch.object(cpp.CppTile2DKernel, "store", _store),
         mock.patch.object(cpp.CppKernelProxy, "aggregate_reduction_buffers", _finish_totals),
     ]
 
@@ -43,16 +40,6 @@ def _may_share_loops(node: Any, kernels: list[Any], depth: int) -> bool:
     if is_tiled and V.local_buffer_context.local_buffers:
         return False
     return bool(_share_loops_as_usual(node, kernels, depth))
-
-
-def _store(kernel: Any, name: str, index: Any, value: Any, mode: Any = None) -> None:
-    """With several threads, an accumulating store adds its row within the tile twice."""
-    has_threads = torch._inductor.config.cpp.dynamic_threads or kernel.num_threads != 1
-    is_atomic = mode == "atomic_add" and has_threads
-    if is_atomic and not kernel.need_vec_transpose(kernel.rename_indexing(index)):
-        cpp.CppVecKernel.store(kernel, name, index, value, mode)
-    else:
-        _store_as_usual(kernel, name, index, value, mode)
 
 
 def _finish_totals(kernel: Any, has_tail: bool, tiled: Any) -> None:

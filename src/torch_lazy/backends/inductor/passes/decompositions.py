@@ -24,7 +24,12 @@ def improved(table: dict[Op, _Definition]) -> dict[Op, _Definition]:
 
 
 def improved_for_cpu(table: dict[Op, _Definition]) -> dict[Op, _Definition]:
-    return improved(exact(table))
+    return improved(exact(table)) | {aten._index_put_impl.default: _put}
+
+
+def _put(x: Any, indices: Any, values: Any, accumulate: bool = False, unsafe: bool = False) -> Any:
+    """The gradient of indexing. PyTorch's kernel would sum in the order that its threads come."""
+    return aten.index_put.default(x, indices, values, True) if accumulate else NotImplemented
 
 
 def _addmm(stock: _Definition, *operands: Any, **factors: Any) -> Any:
