@@ -15,6 +15,7 @@ from torch_lazy.memory import weight_cache
 pytestmark = pytest.mark.skipif(not library.suits_processor(1), reason="it has no AVX2")
 
 SIZES = [1, 2, 5, 6, 7, 8, 15, 16, 17, 48, 49, 64, 65, 127, 132, 256, 257, 385, 513, 1040]
+CACHE_DTYPES = torch.float32, torch.float32, torch.bfloat16, torch.float16
 
 
 @pytest.fixture(params=[1, 2, 3, 4])
@@ -44,6 +45,10 @@ def in_any_layout(rng, *shape):
         case 2 | 3 | 4:
             return bordered(*batch, columns, rows).mT
     return bordered(*shape)
+
+
+def geometry(x):
+    return x.shape, x.stride(), x.storage_offset()
 
 
 def is_inside_its_border(out):
@@ -152,7 +157,8 @@ def test_attention_is_right_at_every_edge_of_its_blocks(rng):
         if not is_causal and rng.random() < 0.6:
             shape = [rng.choice((1, each)) for each in (batch, heads, queries, keys)]
             mask = in_any_layout(rng, *shape[rng.choice((0, 2)) :]).clamp_min(0).log()
-        out = bordered(batch, heads, queries, width)
+        out, dtype = bordered(batch, heads, queries, width), rng.choice(CACHE_DTYPES)
+        key, value = (x._base.to(dtype).as_strided(*geometry(x)) for x in (key, value))
         ops.attention(query, key, value, mask, 1 / 32, is_causal, out=out)
         wide = (None if x is None else x.double() for x in (query, key, value, mask))
         wanted = F.scaled_dot_product_attention(*wide, 0, is_causal, scale=1 / 32, enable_gqa=True)
@@ -222,6 +228,22 @@ def test_a_compiled_layer_calls_them_for_any_length(capfd, monkeypatch):
     assert count("BackendCompile") == 3
 
 
+@pytest.mark.parametrize("has_tiles", [False, True])
+def test_16_bit_attention_is_ours_unless_it_suits_amx(has_tiles, capfd, monkeypatch):
+    use("inductor")
+    monkeypatch.setattr(torch_lazy.config, "print_passes", True)
+    features = dict(torch.cpu.get_capabilities(), amx_bf16=has_tiles)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+
+    def program(device):
+        x = torch.linspace(-9, 9, 1280).sin().view(1, 2, 20, 32).bfloat16().to(device)
+        return attend(x, x, x, is_causal=True), attend(x[:, :, :1], x, x, x[0, 0, :1, :20] > 0)
+
+    assert_matches_eager(program, rtol=0.01, atol=0.01)
+    last = capfd.readouterr().err.rpartition("# After")[2]
+    assert last.count("torch_lazy.attention") == 2 - has_tiles
+
+
 def test_less_precision_and_gradients_are_left_to_pytorchs_kernels(capfd, monkeypatch):
     use("inductor")
     monkeypatch.setattr(torch_lazy.config, "print_passes", True)
@@ -242,11 +264,12 @@ def test_two_processes_get_the_same_bits():
         import hashlib, torch, torch_lazy
         torch_lazy.config.compile, torch_lazy.config.check = "blocking", "off"
         torch.manual_seed(0), torch.set_num_threads(2)
-        model = torch.nn.TransformerEncoderLayer(256, 4, batch_first=True).to("lazy")
+        layer = torch.nn.TransformerEncoderLayer(256, 4, batch_first=True)
+        model = torch.nn.Sequential(torch.nn.Embedding(9, 256), layer).to("lazy")
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(20):
-            model(torch.randn(2, 100, 256).to("lazy")).square().mean().backward()
+            model(torch.randint(9, (2, 100)).to("lazy")).square().mean().backward()
             optimizer.step(), optimizer.zero_grad()
-        print(hashlib.sha256(model.linear1.weight.detach().cpu().numpy()).hexdigest())
+        print(hashlib.sha256(layer.linear1.weight.detach().cpu().numpy()).hexdigest())
     """
     assert run_script(source).stdout == run_script(source).stdout != ""

@@ -138,6 +138,16 @@ struct Halved {
   bool is_bfloat;
 };
 
+template <class Half>
+static inline Vector widened(const Half* from) {
+  Vector wide;
+  if constexpr (std::is_same_v<Half, at::BFloat16>)
+    at::vec::load_fp32_from_bf16(from, wide);
+  else
+    at::vec::load_fp32_from_fp16(from, wide);
+  return wide;
+}
+
 // The floats at an address in the original matrix, from that or from its copy in `Half`s.
 template <class Half>
 static inline Vector load_weights(const float* at, const Halved& copy, Index count) {
@@ -151,12 +161,7 @@ static inline Vector load_weights(const float* at, const Halved& copy, Index cou
       from = rest;
     }
     __builtin_prefetch(from + 32 * LINE);
-    Vector wide;
-    if constexpr (std::is_same_v<Half, at::BFloat16>)
-      at::vec::load_fp32_from_bf16(from, wide);
-    else
-      at::vec::load_fp32_from_fp16(from, wide);
-    return wide;
+    return widened(from);
   }
 }
 

@@ -20,19 +20,24 @@ from torch_lazy._torch.inductor.runtime import (
 )
 from torch_lazy._torch.library import define
 from torch_lazy.backends.inductor.kernels.ops import GEMM, LINEAR, cast_once
-from torch_lazy.backends.inductor.passes.own_kernels import are_own_kernels_on
+from torch_lazy.backends.inductor.passes.own_kernels import FEW_ROWS, are_own_kernels_on
 from torch_lazy.graph import Graph, Node, Value
 from torch_lazy.graph.builder import Builder
 from torch_lazy.graph.sizes import sizes_at
 from torch_lazy.memory import weight_cache
 
 MIN_ELEMENTS = 1 << 14
-FEW_ROWS = 4
-"""For this many, `gemm` packs nothing, and takes as long as reading the weight does."""
 
 _NARROW = (torch.bfloat16, torch.float16)
 _CHANNELS_LAST = torch.channels_last
 _WEIGHT_AT = {aten.convolution.default: 1, aten.mm.default: 1, aten.addmm.default: 2}
+
+
+def _can_pack(dtype: torch.dtype) -> bool:
+    """A packed weight rounds differently from the first call, which determinism forbids."""
+    if torch.are_deterministic_algorithms_enabled() or not has_onednn():
+        return False
+    return dtype is torch.float32 or (dtype is torch.bfloat16 and onednn_has_bfloat16())
 
 
 def _multiply(x: Any, weight: Any, bias: Any, transposed: bool) -> torch.Tensor:
@@ -40,8 +45,7 @@ def _multiply(x: Any, weight: Any, bias: Any, transposed: bool) -> torch.Tensor:
         return onednn_matrix((weight if transposed else weight.t()).to(x.dtype))
 
     is_linear = bias is None or bias.shape == (weight.shape[not transposed],)
-    packs = x.dtype is torch.bfloat16 and not torch.are_deterministic_algorithms_enabled()
-    if packs and is_linear and has_onednn() and onednn_has_bfloat16():
+    if x.dtype is torch.bfloat16 and is_linear and _can_pack(x.dtype):
         if (ready := weight_cache.packed(weight, ("linear", transposed), packed)) is not None:
             return onednn_linear(x, ready, bias)
         cast = weight.to(x.dtype)
@@ -58,9 +62,7 @@ def _convolve(x: Any, weight: Any, bias: Any, *options: Any) -> torch.Tensor:
     def packed() -> torch.Tensor:
         return onednn_filter(laid_out(), x.shape, *options)
 
-    # A packed filter rounds differently from the first call, which determinism forbids.
-    packs = x.dtype is torch.float32 and not torch.are_deterministic_algorithms_enabled()
-    packs = packs and has_onednn()
+    packs = _can_pack(x.dtype)
     ready = weight_cache.packed(
         weight, (x.dtype, packs, repr(options)), packed if packs else laid_out
     )
