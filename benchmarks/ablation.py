@@ -36,6 +36,7 @@ from torch_lazy.trace.storage import pool
 
 ALL = {x: WORKLOADS[x] for x in WORKLOADS if x not in RANDOM_WEIGHTS}
 ALL |= {"new_shapes": llama, "new_lengths": WORKLOADS["t5_small"]}
+ALL |= {f"{x}_in_regions": WORKLOADS[x] for x in ("gpt2", "bert_base")}
 FOR_COMPILE_TIME = ("quick_strides", "one_dtype_table")
 
 THRESHOLD = 1.03
@@ -56,6 +57,8 @@ class Variants(torch_lazy.GraphExecutor):
         workload = ALL[workload_name](1)
         self.is_first_run = workload_name.startswith("new_")
         """Then each step is interpreted, and meets its shapes for the first time."""
+        self.is_in_regions = workload_name.endswith("_in_regions")
+        """As in a training run's first minutes."""
         system = ours("cpu", "interpreter" if self.is_first_run else "inductor")
         self._step, self._next_batch = system.step_function(workload), workload.next_batch
         self._executables = set()
@@ -95,6 +98,11 @@ class Variants(torch_lazy.GraphExecutor):
     def that_apply(self, names):
         if self.is_first_run:
             return [name for name in names if SWITCHES[name].stage == RECORDING]
+        if self.is_in_regions:
+            torch_lazy.config.compile = "background"
+            for _ in range(3):
+                self.seconds(), self.seconds(), torch_lazy.wait_compiles()
+            return [name for name in names if SWITCHES[name].stage == RUNNING]
         with mock.patch.object(torch_lazy.config, "backend", "interpreter"):
             self.seconds(), self.seconds()  # These make the optimizer's state.
         usual = self.code(None)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from torch_lazy import config
+from torch_lazy import config, system
 from torch_lazy._torch.inductor import tuning
 from torch_lazy._torch.inductor.fixes import rewrites, writes
 from torch_lazy.backends.inductor import backend
@@ -85,6 +85,7 @@ SWITCHES = {
     "in_place_slices": replacing(CODEGEN, writes, LARGE_TENSOR=math.inf),
     "vector_math": replacing(LINKING, linking, _FUNCTION_CALL=re.compile("(?!)()()")),
     "arena": replacing(LINKING, linking, plan_memory=nothing),
+    "huge_pages": replacing(RUNNING, system, ask_for_huge_pages=nothing),
     "halved_weights": with_fresh_memory(library, halved=nothing),
     "allocator": replacing(RUNNING, allocator, MIN_BYTES=1 << 62),
     "native": Switch(RECORDING, in_python),

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 
 IS_LINUX = sys.platform == "linux"
+HUGE_PAGE_BYTES = 2 << 20
 
 _IS_WINDOWS = sys.platform == "win32"
 
@@ -49,6 +50,13 @@ def could_allocate(nbytes: int) -> bool:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    start = address + -address % HUGE_PAGE_BYTES
+    length = (address + nbytes - start) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
+    if IS_LINUX and length > 0:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def trim_heap() -> None:

@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from torch_lazy import system
 from torch_lazy._torch.inductor.runtime import empty_strided_cpu, is_shared, is_sole_user
 from torch_lazy._torch.tensors import unchecked_view
 
@@ -54,6 +55,7 @@ def empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -
     else:
         release(extent * dtype.itemsize)
         each = empty_strided_cpu((extent,), (1,), dtype)
+        system.ask_for_huge_pages(each.data_ptr(), each.nbytes)  # They take far fewer faults.
         if each.nbytes <= MAX_BYTES:
             _buffers.append(each)
         while len(_buffers) > MAX_BUFFERS or sum(x.nbytes for x in _buffers) > MAX_BYTES:
