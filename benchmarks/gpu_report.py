@@ -122,7 +122,7 @@ def run_job(name: str, args, scratch: Path, environment: dict[str, str], deadlin
 
 
 def benchmark(args, scratch: Path, environment: dict[str, str], deadlines) -> tuple[dict, dict]:
-    """Each workload's row, and the logs of the workers that failed. All compile at once."""
+    """Each workload's row, and what the workers had to say. All compile at once."""
     script, workers, logs = Path(__file__).with_name("speed_worker.py"), {}, {}
 
     def take_turns(worker: Worker, count: int, deadline: float) -> None:
@@ -150,8 +150,13 @@ def benchmark(args, scratch: Path, environment: dict[str, str], deadlines) -> tu
     rows = {x: {} for x in args.workloads}
     for (x, name), worker in workers.items():
         rows[x][name] = speed.summary(worker, workers[x, EAGER], "bfloat16")
-    failed = (key for key, worker in workers.items() if worker.failure)
-    return rows, {", ".join(key): logs[key].read_text(errors="replace") for key in failed}
+    said = {", ".join(key): worth_reading(logs[key], x.failure) for key, x in workers.items()}
+    return rows, {name: text for name, text in said.items() if text}
+
+
+def worth_reading(log: Path, failure: str | None) -> str:
+    lines = log.read_text(errors="replace").splitlines(keepends=True)
+    return "".join(line for line in lines if failure or "Warning: " in line)
 
 
 def timings(rows: dict) -> str:

@@ -1,9 +1,14 @@
 """The lazy device on a GPU, real or simulated. `test_cuda.py` runs these in a new process."""
 
 import copy
+import gc
 import io
+import os
 import re
 import sys
+import weakref
+from concurrent import futures
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +21,7 @@ import torch_lazy
 from torch_lazy._torch.cuda_attention import OPS
 from torch_lazy.backends.inductor.cuda.cuda_graphs import (
     BYTES_PER_LAUNCH,
-    MAX_CAPTURES,
+    PROMPT_CAPTURES,
     WARM_UP_RUNS,
     Replayed,
 )
@@ -26,6 +31,7 @@ from torch_lazy.memory import generator_states, graph_pool, hardware, mirrors
 from torch_lazy.runtime import cuts
 from torch_lazy.trace.device_state import states
 from torch_lazy.trace.storage.buffer import buffer_of
+from torch_lazy.trace.tape import lock
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -343,6 +349,49 @@ def test_events_and_streams_wait_for_downloads():
         assert simulated.waits == before + 1
 
 
+@needs_simulation
+@pytest.mark.parametrize("read", [torch.Tensor.tolist, lambda x: bool(x.all())])
+def test_a_read_from_the_host_waits_for_an_earlier_download(read):
+    mask, waits = torch.arange(4).to(LAZY), []
+    torch.ones(4, device=LAZY).to("cpu", non_blocking=True)
+    for _ in range(2):
+        waits.append(simulated.waits)
+        read(mask)
+    assert simulated.waits == waits[1] == waits[0] + 1
+
+
+def test_another_thread_does_not_wait_for_the_gpu_during_a_capture(gpu):
+    waiters = torch.lazy.synchronize, torch.lazy.current_stream().synchronize
+    with (
+        mock.patch.object(torch.cuda, "synchronize") as wait,
+        futures.ThreadPoolExecutor(2) as pool,
+    ):
+        with lock:  # As a cut holds it.
+            assert not futures.wait([pool.submit(each) for each in waiters], 0.1).done
+            assert not wait.called
+        pool.shutdown()
+        assert wait.call_count == 2
+
+
+def test_threads_load_modules_side_by_side_and_none_is_kept():
+    from torch_lazy._torch.inductor import codegen
+
+    def load(number):
+        source = "import os, time; time.sleep(0.05); found = os.environ['TRITON_CACHE_DIR']"
+        constant = torch.ones(number)
+        call = codegen.load_for_gpu(
+            f"{source}\ndef call(): return found, {number}", {"x": constant}
+        )
+        return call(), weakref.ref(constant)
+
+    before = os.environ.get("TRITON_CACHE_DIR")
+    with futures.ThreadPoolExecutor(3) as pool:
+        results, constants = zip(*pool.map(load, range(3)), strict=True)
+    gc.collect()
+    assert results == tuple((str(codegen.triton_cache()), number) for number in range(3))
+    assert os.environ.get("TRITON_CACHE_DIR") == before and all(x() is None for x in constants)
+
+
 def test_autocast_gives_cudas_dtypes(gpu):
     def dtypes(device):
         wide = ramp(4, 4).to(device)
@@ -441,7 +490,7 @@ def test_a_graph_captured_for_inference_is_replayed_outside_it(gpu):
 
 def test_empty_cache_drops_cuda_graphs_and_they_come_back(gpu):
     (replayed, _), x = captured(gpu), torch.ones(3, device=gpu)
-    for _ in range(MAX_CAPTURES + 1):
+    for _ in range(PROMPT_CAPTURES + 1):
         torch.lazy.empty_cache()
         assert not graph_pool.holders
         assert [replayed([x])[0].tolist() for _ in range(WARM_UP_RUNS + 1)][-1] == [2] * 3
@@ -467,12 +516,23 @@ def test_a_graph_that_is_crowded_out_in_each_step_is_seldom_captured(gpu):
     assert captures == 2
 
 
-def test_capturing_stops_if_inputs_keep_starting_to_move(gpu):
+def test_capturing_pauses_while_inputs_keep_starting_to_move(gpu):
     replayed = Replayed(lambda inputs: [sum(inputs)], written=(), launches=2)
-    count = WARM_UP_RUNS + MAX_CAPTURES + 2
-    zeros, ones = torch.zeros(count, device=gpu), torch.ones(count, device=gpu)
-    totals = [replayed([*ones[:i], *zeros[i:]])[0].item() for i in range(count)]
-    assert totals == list(range(count))
+    steps = WARM_UP_RUNS + PROMPT_CAPTURES + 4
+    zeros, ones = torch.zeros(steps, device=gpu), torch.ones(steps, device=gpu)
+    totals = [replayed([*ones[:i], *zeros[i:]])[0].item() for i in range(steps)]
+    assert totals == list(range(steps)) and count("CudaGraphCapture") == PROMPT_CAPTURES
+    assert [replayed([*ones])[0].item() for _ in range(9)] == [steps] * 9
+    assert replayed in graph_pool.holders
+
+
+def test_a_new_tensor_is_not_trusted_to_keep_its_address(gpu):
+    replayed = Replayed(lambda inputs: [inputs[0] + 1], written=(), launches=1)
+    follow, addresses = replayed._follow, iter([0, 0, 0, 0, 0, 512, 0, 512])
+    replayed._follow = lambda _: follow([next(addresses)])  # As an allocator may give them.
+    batches = [torch.full((4,), float(i), device=gpu) for i in range(8)]
+    assert [replayed([each])[0][0].item() for each in batches] == list(range(1, 9))
+    assert (count("CudaGraphCapture"), count("CudaGraphReplay")) == (1, 8 - WARM_UP_RUNS)
 
 
 @pytest.mark.parametrize(

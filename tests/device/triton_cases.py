@@ -91,13 +91,30 @@ def test_a_matmul_of_odd_sizes_is_padded(sizes, compiled):
 def test_a_convolutional_net_is_channels_last_both_ways(compiled, monkeypatch):
     losses = list(training_losses(conv_net, LAZY, 3))
     assert_same(losses, list(training_losses(conv_net, "cpu", 3)), **CLOSE)
-    lines = compiled[-1][1].source.splitlines()
-    calls = [x for x in lines if re.match(r"\s*buf\d+ = .*\.convolution(_backward)?[.(]", x)]
-    assert len(calls) == 4
-    for call in calls:
-        name = re.search(r"\((buf\d+),", call)[1]
-        made = next(x for x in lines if re.match(rf"\s*{name} = ", x) or f"stride({name}," in x)
-        assert "reuse" in made or re.search(r"\), \(\d+, 1, \d+, \d+\)", made), made
+    source = compiled[-1][1].source
+    forward = re.findall(r"(?m)^ *buf\d+ = .*\.convolution\((\w+),", source)
+    backward = re.findall(r"(?m)^ *buf\d+ = .*\.convolution_backward\S*?\((\w+), (\w+),", source)
+    assert len(forward) == 2
+    assert [saved for _, saved in backward] == forward[::-1], "an activation is stored twice"
+    for name in [*forward, *(gradient for gradient, _ in backward)]:
+        while reuse := re.search(rf"(?m)^ *{name} = (buf\d+)\b", source):
+            name = reuse[1]
+        made = re.search(rf"(?m)^ *({name} = (empty|reinterpret)|assert_\w+\({name},).*", source)[0]
+        assert re.search(r"\), \(\d+, 1, \d+, \d+\)", made), made
+
+
+def test_a_step_under_autocast_gives_the_interpreters_losses():
+    dtype = torch.float16 if IS_SIMULATED else torch.bfloat16  # Triton's interpreter has only that.
+
+    def under_autocast():
+        model, next_batch = llama(layers=1)
+        model.forward = torch.autocast("lazy", dtype)(model.forward)
+        return model, next_batch
+
+    losses = list(training_losses(under_autocast, LAZY, 5))
+    assert not count("ExecuteInterpreted") and count("CudaGraphReplay")
+    use("interpreter")
+    assert_same(losses, list(training_losses(under_autocast, LAZY, 5)), rtol=0.02, atol=0.02)
 
 
 def test_regions_give_the_cpus_losses(in_the_background, monkeypatch):

@@ -234,7 +234,7 @@ class _Event:
     def __init__(self, external=False):
         self.external = external
 
-    def record(self):
+    def record(self, stream=None):
         assert self.external or state.capture is None, "a replay would not record it"
 
     def synchronize(self):
@@ -265,7 +265,7 @@ vars(torch.cuda).update(
     memory_stats_as_nested_dict=lambda device: {
         name: {"all": {"current": 0}} for name in ("reserved_bytes", "allocated_bytes")
     },
-    current_stream=lambda: types.SimpleNamespace(query=lambda: False),
+    current_stream=lambda device=None: types.SimpleNamespace(query=lambda: False),
     is_current_stream_capturing=lambda: state.capture is not None,
     default_generators=(generator, generator),
     Event=_Event,

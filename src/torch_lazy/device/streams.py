@@ -11,6 +11,13 @@ import torch
 from torch_lazy.memory import hardware
 from torch_lazy.runtime import events, executor
 from torch_lazy.trace.device_state import states
+from torch_lazy.trace.tape import lock
+
+
+def _wait_for_hardware() -> None:
+    if hardware.on_gpu:
+        with lock:
+            hardware.synchronize()
 
 
 class Event:
@@ -40,10 +47,10 @@ class Event:
 
     def synchronize(self) -> None:
         """It waits for non-blocking downloads, and does not cut."""
-        hardware.synchronize()
+        _wait_for_hardware()
 
     def query(self) -> bool:
-        hardware.synchronize()
+        _wait_for_hardware()
         return True
 
 
@@ -64,7 +71,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """It waits for non-blocking downloads. To time work, call `torch.lazy.synchronize()`."""
-        hardware.synchronize()
+        _wait_for_hardware()
 
 
 _only_stream = Stream()

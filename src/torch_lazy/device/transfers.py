@@ -54,7 +54,7 @@ def _to_copy(
 def _source(tensor: torch.Tensor, target: torch.device, non_blocking: bool) -> torch.Tensor:
     data = hardware_view(tensor, may_be_mirror=target.type == "cpu" and not non_blocking)
     if non_blocking:
-        mirrors.forget_results()  # So that the next read waits for this copy, as it does in eager.
+        mirrors.note_non_blocking_transfer()
     return data
 
 
@@ -64,7 +64,8 @@ def _on_hardware(source: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
         is_upload and not (source.is_nested or source.is_quantized) and Layout.of(source).plain
     )
     if not is_plain or (staged := staging.pinned_copy(source)) is None:
-        mirrors.forget_results()  # Likewise.
+        if options["non_blocking"]:
+            mirrors.note_non_blocking_transfer()
         return aten._to_copy.default(source, device=hardware.device, **options)
     data = aten._to_copy.default(staged, device=hardware.device, **options | {"non_blocking": True})
     mirrors.note_upload(data, staged)

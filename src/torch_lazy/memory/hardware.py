@@ -54,5 +54,6 @@ def send(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def synchronize() -> None:
+    """Hold the tape's lock: this would break the capture of a CUDA graph on another thread."""
     if on_gpu:
         torch.cuda.synchronize(device)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_lazy.memory import hardware
+
 MAX_ELEMENTS = 1 << 16
 MAX_UPLOADS = 16
 
@@ -24,6 +26,7 @@ class _Mirror(NamedTuple):
 # By the original's `id`.
 _uploads: dict[int, _Mirror] = {}
 _results: dict[int, _Mirror] = {}
+_has_open_transfer = False
 
 
 def note_upload(data: torch.Tensor, copy: torch.Tensor) -> None:
@@ -55,7 +58,9 @@ def _copy_in(mirrors: dict[int, _Mirror], data: Any) -> torch.Tensor | None:
     mirror = mirrors.get(id(data))
     if mirror is None or mirror.original() is not data:
         return None
-    if mirror.ready is not None:
+    if mirror.ready is None:
+        wait_for_transfers()
+    else:
         mirror.ready.synchronize()
     return mirror.copy
 
@@ -69,3 +74,17 @@ def forget(tensors: Iterable[Any]) -> None:
 
 def forget_results() -> None:
     _results.clear()
+
+
+def note_non_blocking_transfer() -> None:
+    """In eager any later read waits for it, and programs rely on that."""
+    global _has_open_transfer
+    _has_open_transfer = True
+    forget_results()
+
+
+def wait_for_transfers() -> None:
+    global _has_open_transfer
+    if _has_open_transfer:
+        hardware.synchronize()
+        _has_open_transfer = False

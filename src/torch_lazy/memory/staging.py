@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from torch_lazy.memory import hardware
+
 SMALL_BYTES = 1 << 20
 MAX_BYTES = 256 << 20
 BYTES_PER_WAIT = 64 << 20
@@ -19,12 +21,13 @@ def pinned_copy(source: torch.Tensor) -> torch.Tensor | None:
     # The GPU may still be writing pinned memory.
     if not 0 < source.nbytes <= MAX_BYTES or source.is_pinned():
         return None
-    if source.nbytes > SMALL_BYTES and torch.cuda.current_stream().query():
+    stream = torch.cuda.current_stream(hardware.device)  # A loader's thread starts on GPU 0.
+    if source.nbytes > SMALL_BYTES and stream.query():
         return None
     if _unmarked_bytes > BYTES_PER_WAIT:
         if _mark is not None:
             _mark.synchronize()
         _unmarked_bytes, _mark = 0, torch.cuda.Event()
-        _mark.record()
+        _mark.record(stream)
     _unmarked_bytes += source.nbytes
     return source.pin_memory()

@@ -192,8 +192,8 @@ def wait_compiles() -> None:
 
 def wait_for(chosen: Sequence[DeviceState]) -> None:
     """Wait for the graphs that have been cut on these devices, and raise if one failed."""
-    hardware.synchronize()
     with lock:
+        hardware.synchronize()
         if futures.outstanding:
             futures.wait_for_all(lambda future: future.awaited)
         for state in chosen:

@@ -72,6 +72,7 @@ def peek_on_host(tensor: torch.Tensor) -> torch.Tensor | None:
     values = {x: mirrors.of_upload(tape.inputs[x]) for x in program.inputs if x in needed}
     if any(each is None for each in values.values()):
         return None
+    mirrors.wait_for_transfers()
     for each in chosen:
         arguments = each.signature.bind(operands_of(each, program.layouts, values, tape.numbers))
         made = each.signature.operator.call(

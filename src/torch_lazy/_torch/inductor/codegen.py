@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +32,8 @@ from torch_lazy._torch.inductor.fixes import arithmetic, images, loops, rewrites
 from torch_lazy._torch.inductor.tuning import tuned
 
 _TRITON_CACHE = "TRITON_CACHE_DIR"
+_loading = threading.RLock()
+"""A load changes the environment and Inductor's settings, and any thread may make one."""
 _QUIET = "g0", "Wno-overflow"
 """PyTorch's headers draw a thousand lines of warnings, which take a fifth of a small compile."""
 
@@ -157,8 +161,12 @@ def build_library(source: str) -> bytes:
 
 def load(source: str, constants: dict[str, Any], in_pool: bool = False) -> Any:
     """Import a generated module, which compiles its kernels, and give its `call`."""
-    with torch._inductor.config.patch({} if in_pool else {"compile_threads": 1}):
-        return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants).call
+    with _loading, torch._inductor.config.patch({} if in_pool else {"compile_threads": 1}):
+        module = PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants)
+        # These would keep its constants for ever.
+        PyCodeCache.modules[:] = (each for each in PyCodeCache.modules if each is not module)
+        sys.modules.pop(module.__name__, None)
+    return module.call
 
 
 def triton_cache() -> Path:
@@ -169,13 +177,14 @@ def triton_cache() -> Path:
 
 
 def load_for_gpu(source: str, constants: dict[str, Any], in_pool: bool = False) -> Any:
-    before = os.environ.get(_TRITON_CACHE)
-    os.environ[_TRITON_CACHE] = str(triton_cache())
-    try:
-        return load(source, constants, in_pool)
-    finally:
-        del os.environ[_TRITON_CACHE]
-        os.environ.update({} if before is None else {_TRITON_CACHE: before})
+    with _loading:
+        before = os.environ.get(_TRITON_CACHE)
+        os.environ[_TRITON_CACHE] = str(triton_cache())
+        try:
+            return load(source, constants, in_pool)
+        finally:
+            del os.environ[_TRITON_CACHE]
+            os.environ.update({} if before is None else {_TRITON_CACHE: before})
 
 
 def extern_kernel(name: str) -> Any:

@@ -56,9 +56,10 @@ def bytes_of(tensor: torch.Tensor) -> int:
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """One call, and on a GPU one launch if the dtypes are all the same."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    """On a GPU, one launch for each dtype. A call with several would launch one for each tensor."""
+    for dtype in dict.fromkeys(each.dtype for each in targets):
+        alike = [i for i, each in enumerate(targets) if each.dtype is dtype]
+        torch._foreach_copy_([targets[i] for i in alike], [sources[i] for i in alike])
 
 
 def is_shared(tensor: torch.Tensor) -> bool:

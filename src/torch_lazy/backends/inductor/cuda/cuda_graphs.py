@@ -7,18 +7,21 @@ optimizer's state do, are used in place. The others are copied in, and new outpu
 import itertools
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
+from torch_lazy import metrics
 from torch_lazy._torch.inductor.runtime import copy_each
 from torch_lazy._torch.modes import bare_kernels
 from torch_lazy.memory import generator_states, graph_pool
 
 WARM_UP_RUNS = 2
 """They tune the kernels and start the libraries, and show which inputs move."""
-MAX_CAPTURES = 4
+PROMPT_CAPTURES = 4
+"""After this many have been lost to inputs that moved, each waits longer than the last."""
 BACK_OFF = 4
 BYTES_PER_LAUNCH = 4 << 20
 """What a GPU copies, at the least, in the time that Python takes to launch a kernel."""
@@ -45,7 +48,10 @@ class Replayed:
         self._output_bytes = 0
         self._written = written
         self._runs, self._warm_up_runs = 0, WARM_UP_RUNS
-        self._captures_left = MAX_CAPTURES
+        self._may_capture, self._losses = True, 0
+        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+        self._renewed: set[int] = set()
+        """The inputs that have had a new storage, though perhaps at the old address."""
         self._addresses: list[int] = []
         self._moving: set[int] = set(draws)
         self._graph: Any = None
@@ -53,11 +59,13 @@ class Replayed:
         self._outputs: Sequence[torch.Tensor] = ()
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if self._captures_left or self._graph is not None:
+        if self._may_capture:
             self._follow(list(map(torch.Tensor.data_ptr, inputs)))
         self._runs += 1
-        if self._graph is None and self._runs > self._warm_up_runs and self._captures_left:
-            self._capture(inputs)
+        if self._graph is None and self._may_capture:
+            self._note_storages(inputs)
+            if self._runs > self._warm_up_runs:
+                self._capture(inputs)
         if self._graph is None:
             graph_pool.make_room(self._nbytes)
             outputs = self._run(list(inputs))
@@ -67,6 +75,7 @@ class Replayed:
         for generator, i in zip(self._generators, self._draws, strict=True):
             generator.set_state(generator_states.on_host(inputs[i]))
         self._graph.replay()
+        metrics.increment("CudaGraphReplay")
         outputs = list(map(_empty_like, self._outputs))
         back = self._moving.intersection(self._written)
         copy_each(
@@ -80,29 +89,43 @@ class Replayed:
         differ = map(operator.ne, addresses, self._addresses)
         if moved := set(itertools.compress(itertools.count(), differ)) - self._moving:
             self._moving |= moved
-            self._forget()
+            if self._graph is not None:
+                self._losses += 1
+                self._forget()
+                if self._losses >= PROMPT_CAPTURES:
+                    self.drop(may_recur=True)
         self._addresses = addresses
+
+    def _note_storages(self, inputs: Sequence[torch.Tensor]) -> None:
+        storages = [each.untyped_storage() for each in inputs]
+        self._renewed |= {i for i, old in enumerate(self._storages) if old() is not storages[i]}
+        self._storages = list(map(weakref.ref, storages))
 
     def _forget(self) -> None:
         self._graph, self._copies, self._outputs = None, {}, ()
         graph_pool.holders.discard(self)
 
-    def drop(self, is_crowded_out: bool = False) -> None:
-        """To free its memory. That capture does not count, but a rival may be back in each step."""
+    def drop(self, may_recur: bool = False) -> None:
+        """Until it has warmed up again, which takes longer each time if the cause may recur."""
         self._forget()
-        self._warm_up_runs *= BACK_OFF if is_crowded_out else 1
-        self._runs, self._captures_left = 0, self._captures_left + 1
+        self._runs = 0
+        self._warm_up_runs *= BACK_OFF if may_recur else 1
 
     def pool(self) -> Any:
         return self._graph.pool()
 
+    def _can_afford(self, moving: set[int], inputs: Sequence[torch.Tensor]) -> bool:
+        copied = sum(inputs[i].nbytes * (1 + (i in self._written)) for i in moving)
+        return copied + self._output_bytes <= self._affordable_bytes
+
     def _capture(self, inputs: Sequence[torch.Tensor]) -> None:
         """Capturing runs nothing, so one that fails leaves the inputs as they were."""
-        copied = sum(inputs[i].nbytes * (1 + (i in self._written)) for i in self._moving)
-        if copied + self._output_bytes > self._affordable_bytes:
-            self._captures_left = 0
+        # An address that has only come round again is relied on if there is no other way.
+        if self._can_afford(self._moving | self._renewed, inputs):
+            self._moving |= self._renewed
+        elif not self._can_afford(self._moving, inputs):
+            self._may_capture = False
             return
-        self._captures_left -= 1
         pool = next((each.pool() for each in graph_pool.holders), None)
         is_inference = torch.is_inference_mode_enabled()
         try:
@@ -125,12 +148,13 @@ class Replayed:
                     outputs = self._run([copies.get(i, each) for i, each in enumerate(inputs)])
                     growth = torch.cuda.memory_reserved() - before
         except RuntimeError as error:
-            self._captures_left = 0
+            self._may_capture = False
             warnings.warn(f"torch_lazy runs a graph without CUDA graphs: {error}", stacklevel=1)
             return
         self._graph, self._copies, self._outputs = graph, copies, outputs
         self._generators = generators
         graph_pool.add(self, growth)
+        metrics.increment("CudaGraphCapture")
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
