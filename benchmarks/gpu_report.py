@@ -33,6 +33,9 @@ TESTS_END, WARM_UP_ENDS, TIMING_ENDS = 0.33, 0.83, 0.95
 EAGER, PEER = "eager:tuned", "reduce-overhead:tuned"
 SYSTEMS = EAGER, PEER, "torch_lazy", "bridge"
 ROUNDS, BURST, TAIL_LINES = 5, 4, 300
+ONLY_WHEN_SIMULATED = """[interpreter]
+"nn.functional.scaled_dot_product_attention" = "the simulated eager has the unfused form's strides"
+"""
 
 
 def pytest(file: str, selection: str) -> list[str]:
@@ -42,7 +45,9 @@ def pytest(file: str, selection: str) -> list[str]:
 
 def conformance(backend: str, subjects: int) -> list[str]:
     options = "--slice", str(subjects), "--cases", "$CASES", "--suites", "ops", "$SUITE"
-    return ["-m", "torch_lazy.testing", "--backend", backend, "--device-type", "cuda", *options]
+    options += "--device-type", "$JAX" if backend == "xla" else "cuda"
+    options += "--exceptions", "$SCRATCH/exceptions.toml"
+    return ["-m", "torch_lazy.testing", "--backend", backend, *options]
 
 
 JOBS = {
@@ -81,6 +86,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def environment_in(scratch: Path, is_simulated: bool) -> dict[str, str]:
+    (scratch / "exceptions.toml").write_text(ONLY_WHEN_SIMULATED if is_simulated else "")
     if is_simulated:  # In every process, the compilers' workers included.
         plug_in = "simulated_triton" if torch.backends.cuda.is_built() else "simulated_gpu"
         (scratch / "sitecustomize.py").write_text(f"import {plug_in}\n")
@@ -105,8 +111,9 @@ def run_job(name: str, args, scratch: Path, environment: dict[str, str], deadlin
     """Its outcome, its seconds and its output."""
     start, log = time.monotonic(), scratch / f"{name}.txt"
     # On the simulated GPU eager takes no gradients, as a second case does, and lacks some modules.
-    cases, suite = (1, "ops") if args.simulated else (2, "modules")
-    values = {"SCRATCH": scratch, "CASES": cases, "SUITE": suite}
+    # JAX cannot use it at all.
+    cases, suite, jax = (1, "ops", "cpu") if args.simulated else (2, "modules", "cuda")
+    values = {"SCRATCH": scratch, "CASES": cases, "SUITE": suite, "JAX": jax}
     command = [string.Template(each).substitute(values) for each in JOBS[name]]
     with log.open("w") as file:
         options = {"env": environment, "stdout": file, "stderr": file, "process_group": 0}
