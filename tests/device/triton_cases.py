@@ -103,18 +103,19 @@ def test_a_convolutional_net_is_channels_last_both_ways(compiled, monkeypatch):
         assert re.search(r"\), \(\d+, 1, \d+, \d+\)", made), made
 
 
-def test_a_step_under_autocast_gives_the_interpreters_losses():
-    dtype = torch.float16 if IS_SIMULATED else torch.bfloat16  # Triton's interpreter has only that.
-
+@pytest.mark.parametrize("is_bridged", [False, True])
+def test_a_step_under_autocast_gives_the_interpreters_losses(is_bridged):
     def under_autocast():
-        model, next_batch = llama(layers=1)
-        model.forward = torch.autocast("lazy", dtype)(model.forward)
+        model, next_batch = bert(layers=1)
+        forward = torch.compile(model.forward, backend="lazy") if is_bridged else model.forward
+        model.forward = torch.autocast("lazy", torch.bfloat16)(forward)
         return model, next_batch
 
     losses = list(training_losses(under_autocast, LAZY, 5))
     assert not count("ExecuteInterpreted") and count("CudaGraphReplay")
+    assert bool(count("BridgeEntry")) is is_bridged
     use("interpreter")
-    assert_same(losses, list(training_losses(under_autocast, LAZY, 5)), rtol=0.02, atol=0.02)
+    assert_same(losses, list(training_losses(under_autocast, LAZY, 5)), rtol=0.01, atol=0.01)
 
 
 def test_regions_give_the_cpus_losses(in_the_background, monkeypatch):

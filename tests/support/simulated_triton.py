@@ -56,6 +56,7 @@ def _pretend_to_be_an_h100():
     )
     CudaInterface.get_device_properties = staticmethod(torch.cuda.get_device_properties)
     CudaInterface.current_device = staticmethod(torch.cuda.current_device)
+    CudaInterface.is_bf16_supported = staticmethod(torch.cuda.is_bf16_supported)
     CudaInterface.is_available = staticmethod(lambda: True)
 
 
@@ -93,8 +94,15 @@ def _run_kernels_on_the_host():
         dense = (type(x)(np.ascontiguousarray(x.data), x.dtype) for x in operands[:3])
         return stock_atomic(builder, op, *dense, *operands[3:])
 
-    stock_atomic = InterpreterBuilder.create_atomic_rmw
-    InterpreterBuilder.create_atomic_rmw = atomic
+    def cast(builder, value, kind):
+        """Its own cuts a bfloat16 short, where a GPU rounds to the nearest."""
+        if kind.scalar != triton.language.bfloat16 or value.dtype.scalar == kind.scalar:
+            return stock_cast(builder, value, kind)
+        rounded = torch.as_tensor(np.array(value.data)).bfloat16().view(torch.uint16)
+        return type(value)(rounded.numpy(), kind.scalar)
+
+    stock_atomic, stock_cast = InterpreterBuilder.create_atomic_rmw, InterpreterBuilder.cast_impl
+    InterpreterBuilder.create_atomic_rmw, InterpreterBuilder.cast_impl = atomic, cast
     async_compile.AsyncCompile.triton = noting
     triton_heuristics.CachingAutotuner.run = launch
     for name, function in FUNCTIONS.items():
