@@ -31,7 +31,7 @@ def patches() -> list[Any]:
 def _generate(scheduling: Any, node: Any) -> None:
     """A loop that adds at computed places gets one thread, so that its sums have one order.
 
-    Threads would need atomic additions, which also take ten times as long.
+    Threads would need atomic additions, which are also far slower.
     """
     writes = (x for each in node.get_nodes() for x in each.read_writes.writes)
     if not any(getattr(each, "mode", None) == "atomic_add" for each in writes):
