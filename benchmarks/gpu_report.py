@@ -53,9 +53,12 @@ def conformance(backend: str, subjects: int) -> list[str]:
 JOBS = {
     "device": pytest("device/cuda_cases.py", "not (inductor- or training)"),
     "device, attention compiled": pytest("device/cuda_cases.py", "inductor- and attention"),
-    "device, layers compiled": pytest("device/cuda_cases.py", "inductor- and layers"),
+    "device, layers compiled": pytest(
+        "device/cuda_cases.py", "inductor- and layers and not recurrent"
+    ),
+    "device, recurrent compiled": pytest("device/cuda_cases.py", "inductor- and recurrent"),
     "device, the rest compiled": pytest(
-        "device/cuda_cases.py", "inductor- and not (attention or layers)"
+        "device/cuda_cases.py", "inductor- and not (attention or layers or recurrent)"
     ),
     "device, training": pytest("device/cuda_cases.py", "training"),
     "Triton, transformers": pytest("device/triton_cases.py", "transformer or dropout"),

@@ -15,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from helpers import LAZY, assert_same, count, fallbacks, ramp, use
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import torch_lazy
+from torch_lazy._torch import cudnn
 from torch_lazy._torch.cuda_attention import OPS
 from torch_lazy.backends.inductor.cuda.cuda_graphs import (
     BYTES_PER_LAUNCH,
@@ -113,13 +115,10 @@ def test_training_matches_the_cpu(name):
 @pytest.mark.parametrize(
     ("build", "x", "kernel"),
     [
-        (lambda: torch.nn.LSTM(4, 4, 2, bidirectional=True), ramp(3, 2, 4), "_cudnn_rnn"),
-        (lambda: torch.nn.LSTM(4, 3, bias=False), ramp(3, 2, 4), "_cudnn_rnn"),
-        (lambda: torch.nn.GRU(4, 4), ramp(3, 2, 4), None),
         (lambda: torch.nn.GroupNorm(2, 4), ramp(2, 3, 3, 4).permute(0, 3, 1, 2), None),
         (lambda: torch.nn.BatchNorm2d(4), ramp(2, 3, 3, 4).permute(0, 3, 1, 2), "cudnn_batch_norm"),
         (lambda: torch.nn.BatchNorm1d(4, affine=False), ramp(2, 4, 3), None),
-        (lambda: torch.nn.InstanceNorm1d(4, affine=True), ramp(2, 4, 3), None),
+        (lambda: torch.nn.InstanceNorm1d(4, affine=True), ramp(2, 4, 3), "cudnn_batch_norm"),
     ],
 )
 def test_layers_whose_kernels_depend_on_the_device(build, x, kernel, backend):
@@ -134,6 +133,116 @@ def test_layers_whose_kernels_depend_on_the_device(build, x, kernel, backend):
     assert not fallbacks()
     if simulated and kernel and backend == "interpreter":
         assert {kernel, f"{kernel}_backward"} <= set(simulated.calls)
+
+
+def test_a_graph_has_cudas_types_for_a_layer_norms_statistics(backend):
+    def results(device, dtype):
+        layer, x = torch.nn.LayerNorm(8).to(device, dtype), ramp(3, 8).sin().to(device, dtype)
+        y = layer(x.requires_grad_())
+        torch_lazy.mark_step()
+        return y, torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
+
+    found, wanted = results(LAZY, torch.bfloat16), results("cpu", torch.float32)
+    assert_same(found, wanted, rtol=0.05, atol=0.05, check_dtype=False)
+    assert not fallbacks()
+
+
+def test_a_frozen_batch_norm_takes_cudnn_only_forward(backend):
+    def results(device):
+        layer, x = torch.nn.BatchNorm2d(4), ramp(2, 4, 3, 3).sin()
+        layer(x * 3 + 1)
+        layer.to(device).eval()
+        y = layer(x := x.to(device).requires_grad_())
+        torch_lazy.mark_step()
+        return y, torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
+
+    assert_same(results(LAZY), results("cpu"), **CLOSE)
+    if simulated and backend == "interpreter":
+        assert set(simulated.calls) == {"cudnn_batch_norm"}
+
+
+RECURRENT = {
+    "lstm": lambda: torch.nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True),
+    "projected": lambda: torch.nn.LSTM(3, 4, 2, bias=False, proj_size=2),
+    "gru": lambda: torch.nn.GRU(3, 4, bidirectional=True),
+    "relu": lambda: torch.nn.RNN(3, 4, 2, nonlinearity="relu"),
+    "tanh": lambda: torch.nn.RNN(3, 4, bias=False),
+}
+
+
+def recurrent_results(layer, device, is_packed=False, dtype=torch.float32):
+    layer, x = copy.deepcopy(layer).to(device, dtype), ramp(3, 3, 3).sin().to(device, dtype)
+    given = x.requires_grad_()
+    if is_packed:
+        given = pack_padded_sequence(x, [2, 3, 1], layer.batch_first, enforce_sorted=False)
+    y, states = layer(given)
+    results = [y.data if is_packed else y, *(states if layer.mode == "LSTM" else [states])]
+    loss = sum(each.float().sin().sum() for each in results)
+    return results, torch.autograd.grad(loss, [x, *layer.parameters()])
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("name", RECURRENT)
+def test_recurrent_layers_are_one_call_of_cudnn(name, is_packed, backend):
+    layer = RECURRENT[name]()
+    found, wanted = (recurrent_results(layer, each, is_packed) for each in (LAZY, "cpu"))
+    assert_same(found, wanted, **CLOSE)
+    calls = int(backend in ("interpreter", "inductor"))
+    assert count("lazy::gpu_rnn") == count("lazy::gpu_rnn_backward") == calls and not fallbacks()
+    assert not (simulated and calls) or "_cudnn_rnn_backward" in simulated.calls
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_recurrent_layer_takes_cudnn_in_other_dtypes(dtype):
+    layer = RECURRENT["lstm"]()
+    found, wanted = recurrent_results(layer, LAZY, dtype=dtype), recurrent_results(layer, "cpu")
+    assert_same(found, wanted, rtol=0.05, atol=0.05, check_dtype=False)
+    assert found[0][0].dtype is dtype and count("lazy::gpu_rnn") == 1
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_recurrent_layers_run_in_float16_under_any_autocast(name, backend, gpu):
+    layer, x = RECURRENT[name](), ramp(3, 3, 3).sin()
+    with torch.autocast("lazy", torch.bfloat16):
+        results, grads = recurrent_results(layer, LAZY)
+    assert {each.dtype for each in results} == {torch.float16} and grads[1].dtype is torch.float32
+    wanted = recurrent_results(layer, "cpu")
+    assert_same((results, grads), wanted, rtol=0.02, atol=0.02, check_dtype=False)
+    assert count("lazy::gpu_rnn") == (backend in ("interpreter", "inductor"))
+    if not simulated:
+        with torch.autocast("cuda", torch.bfloat16):
+            assert_same(results[0], layer.to(gpu)(x.to(gpu))[0], rtol=0.01, atol=0.01)
+
+
+def test_dropout_between_recurrent_layers_is_the_same_in_both_passes(monkeypatch):
+    def results(is_by_cudnn):
+        torch.lazy.manual_seed(3)
+        monkeypatch.setattr(cudnn, "suits_rnn", lambda *_: is_by_cudnn)
+        return recurrent_results(layer, LAZY)
+
+    layer = torch.nn.LSTM(3, 4, 3, dropout=0.5, bidirectional=True)
+    assert_same(results(True), results(False), **CLOSE)
+    assert count("lazy::gpu_rnn") == 3
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_recurrent_layer_has_second_gradients(name):
+    def results(device):
+        own, x = copy.deepcopy(layer).to(device), ramp(3, 3, 3).sin().to(device)
+        y, _ = own(x, own(x)[1])  # Its first states depend on its weights.
+        grads = torch.autograd.grad(y.sin().sum(), [*own.parameters()], create_graph=True)
+        return grads, torch.autograd.grad(sum(g.square().sum() for g in grads), own.weight_hh_l0)
+
+    layer = RECURRENT[name]()
+    assert_same(results(LAZY), results("cpu"), **CLOSE)
+
+
+@pytest.mark.parametrize("shapes", [(1, 2, 5, 12, 3), (1, 3, 4, 12, 3), (1, 2, 4, 12, 2)])
+def test_a_recurrent_layer_of_wrong_sizes_raises_at_the_call(shapes):
+    x, h, *weights = (ramp(*x).to(LAZY) for x in ((5, 2, 3), shapes[:3], shapes[3:], (12, 4)))
+    with pytest.raises(RuntimeError, match=r"size|shapes"):
+        torch.gru(x, h, weights, False, 1, 0.0, False, False, False)
+    assert not count("lazy::gpu_rnn")
 
 
 def test_draws_are_eagers_on_the_gpu(gpu):
@@ -234,6 +343,19 @@ def test_attentions_dropout_is_eagers_and_the_same_in_both_passes(kernel, backen
     assert_same((first, second, drawn), wanted, rtol=0.01, atol=0.01)
     assert_same((for_value.float() * value).sum(), first.float().square().sum(), rtol=0.01, atol=0)
     assert not first.allclose(second)
+
+
+@needs_simulation
+@pytest.mark.parametrize("p", [0.0, 0.5])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_interpreted_attention_never_waits_for_the_gpu(kernel, p):
+    before = simulated.blocking_copies
+    x = ramp(1, 2, 16, 64).sin().half().to(LAZY).requires_grad_()
+    with sdpa_kernel(KERNELS[kernel]):
+        F.scaled_dot_product_attention(x, x, x, dropout_p=p).backward(x.detach())
+    torch_lazy.mark_step()
+    assert count("lazy::gpu_attention_backward") and simulated.blocking_copies == before
+    assert x.grad.cpu().any() and simulated.blocking_copies == before + 1
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -338,6 +460,16 @@ def test_a_step_may_hold_more_masks_than_on_the_cpu():
     x = torch.ones(3, device=LAZY) + 1
     states[x.device.index].note_upload(300 << 20)
     assert states[x.device.index].tape.limit
+
+
+def test_a_training_step_with_360_mib_of_masks_is_one_graph():
+    weight, size = torch.ones((), dtype=torch.half).to(LAZY).requires_grad_(), 60 << 20
+    loss = sum(F.dropout(weight.expand(size), 0.5)[::4096].mean() for _ in range(6))
+    loss.backward()
+    assert states[weight.device.index].tape.hints.uploaded > 256 << 20
+    assert not count("ExecuteInterpreted")
+    assert_same((loss, weight.grad), (torch.tensor(6.0).half(),) * 2, rtol=0.05, atol=0)
+    assert count("ExecuteInterpreted") == 1
 
 
 @needs_simulation

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import LAZY, SUPPORT, assert_same, count, fallbacks, ramp, use
 from models import bert, conv_net, llama, training_losses
+from torch._inductor.fx_passes import pad_mm
 
 import torch_lazy
 from torch_lazy.backends.inductor import backend
@@ -86,6 +87,28 @@ def test_a_matmul_of_odd_sizes_is_padded(sizes, compiled):
 
     assert_same(results(LAZY, torch.float16), results("cpu", torch.float32), rtol=0.02, atol=0.05)
     assert "constant_pad_nd" in compiled[-1][1].source
+
+
+def test_a_compile_times_no_matmul(monkeypatch):
+    """Inductor would for this one, whose sizes are odd and whose dtype our own padding leaves."""
+    timed = []
+    monkeypatch.setattr(pad_mm, "is_mm_compute_bound", lambda *sizes: timed.append(sizes))
+    x = ramp(257, 257).sin()
+    assert_same(x.to(LAZY) @ x.cos().to(LAZY), x @ x.cos(), **CLOSE)
+    assert count("BackendCompile") and not timed
+
+
+def test_one_compile_serves_a_recurrent_layer_of_any_length(compiled):
+    def gradients(device):
+        torch.manual_seed(0)
+        layer = torch.nn.GRU(3, 4, 2, batch_first=True).to(device)
+        for length in (5, 6, 7, 9, 11, 10, 13):
+            layer(ramp(2, length, 3).sin().to(device))[0].sin().sum().backward()
+            torch_lazy.mark_step()
+        return [each.grad for each in layer.parameters()]
+
+    assert_same(gradients(LAZY), gradients("cpu"), **CLOSE)
+    assert compiled[-1][0].symbols and len(compiled) <= 4 and not count("ExecuteInterpreted")
 
 
 def test_a_convolutional_net_is_channels_last_both_ways(compiled, monkeypatch):

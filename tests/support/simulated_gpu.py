@@ -23,6 +23,7 @@ _C = torch._C
 _library = torch.library.Library("aten", "IMPL")
 
 state = types.SimpleNamespace(current=None, asserts=[], waits=0, capture=None, replays=0, calls=[])
+state.blocking_copies = 0
 state.free_bytes = TOTAL_BYTES = 80 << 30
 generator = simulated_kernels.generator
 
@@ -91,6 +92,18 @@ def _own_generator():
         torch.set_rng_state(cpu_state)
 
 
+def _is_blocking_copy(name, args, kwargs):
+    """Whether it moves data to or from the host, and would wait for all that is queued."""
+    if name == "aten::copy_":
+        source, target, non_blocking = args[1], args[0].device, any(args[2:])
+    elif name == "aten::_to_copy":
+        source, target = args[0], kwargs.get("device") or args[0].device
+        non_blocking = kwargs.get("non_blocking", False)
+    else:
+        return name == "aten::_local_scalar_dense"
+    return source.device.type != target.type and not non_blocking
+
+
 def _run(name, function, *args, **kwargs):
     op = _op(name)
     draws = torch.Tag.nondeterministic_seeded in op.tags and function is None
@@ -106,6 +119,7 @@ def _run(name, function, *args, **kwargs):
     device = kwargs.get("device") or next(x.device for x in tensors if x.is_cuda)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", state.current or 0)
+    state.blocking_copies += _is_blocking_copy(name, args, kwargs)
     host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
     pairs = list(zip(given, tree_leaves((host_args, host_kwargs)), strict=True))
     call = functools.partial(function, *host_args, **host_kwargs)
@@ -255,6 +269,7 @@ vars(torch.cuda).update(
     manual_seed_all=generator.manual_seed,
     get_rng_state=lambda device=None: generator.get_state(),
     set_rng_state=lambda new, device=None: generator.set_state(new),
+    get_device_capability=lambda device=None: (9, 0),
     get_device_name=lambda device=None: "simulated",
     mem_get_info=lambda device: (state.free_bytes, TOTAL_BYTES),
     memory_reserved=lambda device=None: 0,
@@ -279,5 +294,6 @@ torch._fused_sdp_choice = simulated_kernels.choose_attention
 torch._C._select_batch_norm_backend = simulated_kernels.choose_batch_norm
 torch._C._get_cudnn_batch_norm_reserve_space_size = lambda x, is_training: 0
 torch.backends.cudnn.m.is_available = lambda: True
+torch._C._cudnn = types.SimpleNamespace(getCompileVersion=lambda: (9, 19, 0))
 torch.Tensor.pin_memory = _pinned
 torch.Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "is_locked")

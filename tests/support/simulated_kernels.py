@@ -1,7 +1,10 @@
-"""Stand-ins for the kernels that only CUDA and cuDNN have, on CPU tensors, for `simulated_gpu`.
+"""Stand-ins for the kernels that only CUDA has, or that differ there, for `simulated_gpu`.
 
 They insist on the layouts and the forms of seeds that the real ones need, by PyTorch's source.
 """
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -158,7 +161,8 @@ def choose_batch_norm(x, weight, bias, *rest):
 
 
 def _batch_norm(*args):
-    return *aten.native_batch_norm(*args), torch.empty(0, dtype=torch.uint8)
+    y, *saved = aten.native_batch_norm(*args)
+    return y, *(x if args[5] else x.new_empty(0) for x in saved), torch.empty(0, dtype=torch.uint8)
 
 
 def _batch_norm_backward(x, grad, *rest):
@@ -167,37 +171,77 @@ def _batch_norm_backward(x, grad, *rest):
     return aten.native_batch_norm_backward(grad, x, *statistics, True, eps, [True] * 3)
 
 
-def _flatten_weights(weights, *options):
+def _wide(x):
+    return x.float() if isinstance(x, torch.Tensor) and x.itemsize == 2 else x
+
+
+def _frozen_batch_norm(*args):
+    """The CPU's saves no statistics."""
+    y = aten._native_batch_norm_legit_no_training(*args)[0]
+    return y, _wide(args[3]).clone(), (_wide(args[4]) + args[6]).rsqrt()
+
+
+def _layer_norm(x, *rest):
+    """The CPU's has statistics of 16 bits for an input of 16."""
+    y, *saved = aten.native_layer_norm(*map(_wide, (x, *rest)))
+    return y.to(x.dtype), *saved
+
+
+def _layer_norm_backward(*args):
+    grads = aten.native_layer_norm_backward(*map(_wide, args))
+    pairs = zip(grads, (args[1], *args[5:7]), strict=True)
+    return tuple(None if grad is None else grad.to(like.dtype) for grad, like in pairs)
+
+
+def _flatten_weights(
+    weights, count, input_size, mode, width, projected, layers, _, is_bidirectional
+):
+    assert len(weights) == count * layers * (1 + is_bidirectional)
+    assert weights[0].shape[1] == input_size and weights[1].shape[1] == (projected or width)
     return torch.cat([each.flatten() for each in weights])
 
 
-def _lstm_layer(x, weights, count, flat, h, c, *options):
-    assert options[0] == 2 and options[3] == 1 and flat is not None
-    has_biases = count == 4
-    weights = [*weights, *([] if has_biases else map(torch.zeros_like, weights))]
-    return (x, *weights, h[0], c[0]), (2, h.shape[-1], 1, has_biases)
+def _recur(x, weights, count, flat, h, c, mode, width, projected, layers, *options):
+    """With float32 inside, at the least, as cuDNN has."""
+    batch_first, p, _, is_bidirectional, batch_sizes, _ = options
+    states = [h] if c is None else [h, c]
+    assert (c is not None) == (mode == 2) and flat is not None and not (p or batch_first)
+    assert all(each.dtype is x.dtype for each in (*weights, *states)), "the dtypes differ"
+    assert all(each.is_contiguous() for each in states)
+    assert h.shape[2] == (projected or width) and states[-1].shape[2] == width > projected
+    assert bool(projected) == count % 2
+    wide = torch.promote_types(x.dtype, torch.float32)
+    x, states, weights = x.to(wide), [y.to(wide) for y in states], [y.to(wide) for y in weights]
+    layer = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[mode]
+    rest = states if mode == 2 else states[0], weights, count > 3, layers, 0.0, False
+    with warnings.catch_warnings(action="ignore"):  # oneDNN has no projections.
+        if batch_sizes:
+            results = layer(x, torch.tensor(batch_sizes), *rest, is_bidirectional)
+        else:
+            results = layer(x, *rest, is_bidirectional, False)
+    return [each.to(h.dtype) for each in results]
 
 
 def _rnn(*args):
-    operands, sizes = _lstm_layer(*args)
-    with torch.enable_grad():
-        y, h, c, reserve = aten.mkldnn_rnn_layer(*operands, False, [], *sizes, False, False, True)
-    return y, h[None], c[None], reserve, args[3].clone()
+    y, h, c = [*_recur(*args), args[0].new_empty(0)][:3]
+    return y, h, c, torch.zeros(int(args[12]), dtype=torch.uint8), args[3].clone()
 
 
-def _rnn_backward(*args):
-    operands, sizes = _lstm_layer(*args[:6], *args[10:])
-    y, for_y, *for_states = args[6:10]
-    assert args[16], "the forward pass must have been for training"
-    saved = (
-        y,
-        *(x[0] for x in _rnn(*args[:6], *args[10:])[1:3]),
-        for_y,
-        *(x if x is None else x[0] for x in for_states),
-    )
-    options = False, *sizes, True, False, [], False, args[-2]
-    x, *weights, h, c = aten.mkldnn_rnn_layer_backward(*operands, *saved, *options)
-    return x, h[None], c[None], weights[: args[2]]
+def _rnn_backward(x, weights, count, flat, h, c, y, *rest):
+    grads, options, (reserve, wanted) = rest[:3], rest[3:-2], rest[-2:]
+    assert options[6] and reserve.numel(), "the forward pass must have been for training"
+    assert c is not None or not wanted[2], "only an LSTM has a cell"
+
+    def gradients():
+        leaves = [z.clone().requires_grad_() for z in (x, h, h if c is None else c, *weights)]
+        cell = None if c is None else leaves[2]
+        results = _recur(leaves[0], leaves[3:], count, flat, leaves[1], cell, *options)
+        return torch.autograd.grad(results, leaves, grads[: len(results)], allow_unused=True)
+
+    with ThreadPoolExecutor(1) as pool:  # This thread is below autograd.
+        found = pool.submit(gradients).result()
+    buffer = torch.cat([each.flatten() for each in found[3:]]).split([z.numel() for z in weights])
+    return *found[:3], [*map(torch.Tensor.view_as, buffer, weights)]
 
 
 KERNELS = {
@@ -209,6 +253,9 @@ KERNELS = {
     "aten::_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     "aten::cudnn_batch_norm": _batch_norm,
     "aten::cudnn_batch_norm_backward": _batch_norm_backward,
+    "aten::_native_batch_norm_legit_no_training": _frozen_batch_norm,
+    "aten::native_layer_norm": _layer_norm,
+    "aten::native_layer_norm_backward": _layer_norm_backward,
     "aten::_cudnn_rnn_flatten_weight": _flatten_weights,
     "aten::_cudnn_rnn": _rnn,
     "aten::_cudnn_rnn_backward": _rnn_backward,

@@ -1,4 +1,4 @@
-"""cuDNN's batch norm and LSTM, which eager picks only for tensors that it sees on a GPU."""
+"""cuDNN's batch norm and recurrent layers, which eager picks only for CUDA tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,22 +7,26 @@ import torch
 from torch import Tensor
 
 from torch_lazy._torch.dispatch import aten
+from torch_lazy._torch.modes import bare_kernels
 
 _C: Any = torch._C
-_LSTM = 2
+_RNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def suits_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, eps: float) -> bool:
-    """In training. A graph has no place for the reserve that a few of its kernels want."""
-    if any(each is None for each in (weight, bias, mean, var)):  # PyTorch's binding takes no None.
+def suits_batch_norm(operands: Sequence[Any], is_training: bool, eps: float) -> bool:
+    """A graph has no place for the reserve that a few of its kernels want in training."""
+    x, weight, bias, mean, var = operands
+    if is_training and mean is None and var is None:
+        mean = var = weight  # PyTorch's binding takes no None, and the choice is the same.
+    vectors = weight, bias, mean, var
+    if any(each is None for each in vectors):
         return False
-    backend = _C._select_batch_norm_backend(x, weight, bias, mean, var, True, eps)
     return (
-        backend == _C._BatchNormBackend.Cudnn
+        _C._select_batch_norm_backend(x, *vectors, is_training, eps) == _C._BatchNormBackend.Cudnn
         and x.is_contiguous(memory_format=_format_of(x))
-        and all(each.is_contiguous() for each in (weight, bias, mean, var))
-        and not _C._get_cudnn_batch_norm_reserve_space_size(x, True)
+        and all(each.is_contiguous() and each.dtype is weight.dtype for each in vectors)
+        and not (is_training and _C._get_cudnn_batch_norm_reserve_space_size(x, True))
     )
 
 
@@ -32,8 +36,10 @@ def _format_of(x: Tensor) -> torch.memory_format:
 
 
 def batch_norm(*arguments: Any) -> Any:
-    """As `native_batch_norm`, whose saved statistics are the same."""
-    return aten.cudnn_batch_norm.default(*arguments)[:3]
+    """As CUDA's `native_batch_norm`, whose backward pass reads the saved statistics in any mode."""
+    *_, mean, var, is_training, _, eps = arguments
+    y, *saved, _ = aten.cudnn_batch_norm.default(*arguments)
+    return (y, *saved) if is_training else (y, mean.clone(), (var + eps).rsqrt_())
 
 
 def batch_norm_backward(grad: Tensor, x: Tensor, *statistics: Any) -> Any:
@@ -42,33 +48,41 @@ def batch_norm_backward(grad: Tensor, x: Tensor, *statistics: Any) -> Any:
     return aten.cudnn_batch_norm_backward.default(x, grad, *statistics, reserve)
 
 
-def _run_lstm(operands: Sequence[Tensor], reverse: bool, has_biases: bool, train: bool) -> Any:
-    """The arguments that both passes start with, their options, and the forward pass's results."""
-    x, *weights, h, c = (each.contiguous() for each in operands)
-    # Flattening points the tensors that it is given at its buffer.
-    weights = [each.detach() for each in weights[: 4 if has_biases else 2]]
-    options = _LSTM, h.shape[-1], 0, 1, False
-    flat = aten._cudnn_rnn_flatten_weight(weights, len(weights), x.shape[-1], *options, False)
-    inputs = x.flip(0) if reverse else x, weights, len(weights), flat, h[None], c[None]
-    rest: Any = *options, 0.0, train, False, [], None
-    return inputs, rest, aten._cudnn_rnn.default(*inputs, *rest)
+def suits_rnn(x: Tensor, gpu: torch.device) -> bool:
+    """Whether eager would give cuDNN a recurrent layer with this input, were that on the GPU."""
+    if not (torch.backends.cudnn.is_available() and torch.backends.cudnn.enabled and x.numel()):
+        return False
+    if x.dtype is not torch.bfloat16:
+        return x.dtype in torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+    return (
+        _C._cudnn.getCompileVersion() >= (9, 13) and torch.cuda.get_device_capability(gpu)[0] >= 8
+    )
 
 
-def lstm_layer(operands: Sequence[Tensor], reverse: bool, has_biases: bool) -> tuple[Tensor, ...]:
-    """One layer in one direction, of the input, four weights, and the two states."""
-    y, h, c, *_ = _run_lstm(operands, reverse, has_biases, False)[2]
-    return y.flip(0) if reverse else y, h[0], c[0]
+def _run_rnn(x: Tensor, states: Any, weights: Any, options: Any, train: bool) -> Any:
+    """The arguments that both passes start and end with, and the forward pass's results."""
+    kind, is_bidirectional, batch_sizes = options
+    h, c = states[0].contiguous(), states[1].contiguous() if kind == "lstm" else None
+    width, count = states[-1].shape[2], len(weights) // len(h)
+    sizes = width, h.shape[2] % width, len(h) // (1 + is_bidirectional)  # Unprojected is zero.
+    cell = _RNN_MODES[kind], *sizes, False
+    with bare_kernels():  # Flattening points the tensors that it is given at its buffer.
+        weights = [each.contiguous().detach() for each in weights]
+        flat = aten._cudnn_rnn_flatten_weight(weights, count, x.shape[-1], *cell, is_bidirectional)
+    first = x.contiguous(), weights, count, flat, h, c
+    last: Any = *cell, 0.0, train, is_bidirectional, batch_sizes, None
+    return first, last, aten._cudnn_rnn.default(*first, *last)
 
 
-def lstm_layer_backward(
-    operands: Sequence[Tensor], grads: Sequence[Any], reverse: bool, has_biases: bool
-) -> tuple[Tensor, ...]:
-    """For the operands but the second bias. It repeats the forward pass, for cuDNN's reserve."""
-    inputs, rest, (y, _, _, reserve, _) = _run_lstm(operands, reverse, has_biases, True)
-    for_y, *for_states = grads
-    given = [None if for_y is None else for_y.flip(0) if reverse else for_y]
-    given += [None if each is None else each[None] for each in for_states]
-    x, h, c, weights = aten._cudnn_rnn_backward(*inputs, y, *given, *rest, reserve, [True] * 4)
-    bias = weights[2] if has_biases else y.new_zeros(len(weights[1]))
-    for_weights = (each.clone() for each in (*weights[:2], bias))  # They share one buffer.
-    return x.flip(0) if reverse else x, *for_weights, h[0], c[0]
+def rnn(x: Tensor, states: Sequence[Tensor], weights: Any, *options: Any) -> list[Tensor]:
+    """The output and the last states. `options` are the kind, `bidirectional` and `batch_sizes`."""
+    return list(_run_rnn(x, states, weights, options, False)[2][: 1 + len(states)])
+
+
+def rnn_backward(grads: Any, x: Tensor, states: Any, weights: Any, *options: Any) -> list[Tensor]:
+    """For the input, the states and the weights. It repeats the forward pass, for the reserve."""
+    first, last, (y, _, _, reserve, _) = _run_rnn(x, states, weights, options, True)
+    given, wanted = [*grads, None][:3], [True, True, len(states) == 2, True]
+    *for_inputs, for_weights = aten._cudnn_rnn_backward(*first, y, *given, *last, reserve, wanted)
+    # The weights' gradients share one buffer.
+    return [*for_inputs[: 1 + len(states)], *(each.clone() for each in for_weights)]

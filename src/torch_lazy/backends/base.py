@@ -46,8 +46,8 @@ class Backend(abc.ABC):
     """Set this to get a large graph's regions first, each as a graph: a layer that repeats comes
     once. If the backend can be serialised, several workers may compile them at the same time."""
 
-    _takes_lstm_layers = False
-    """Whether an LSTM is recorded a layer at a time, as ops that only PyTorch can run."""
+    _takes_recurrent_ops = False
+    """Whether a recurrent layer may be recorded whole, as ops that only PyTorch can run."""
 
     _serves_any_gpu = False
     """Whether what was compiled for one GPU can be loaded for another of its model."""

@@ -9,6 +9,7 @@ from torch_lazy.device import (  # noqa: F401  Importing a module enters its ker
     autocast,
     cuda,
     gpu_attention,
+    gpu_recurrent,
     hooks,
     kernels,
     limits,

@@ -68,9 +68,9 @@ _DTYPE_RULES: dict[str, Callable[[Any], torch.dtype]] = {
 }
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
-        return [_cast(item, dtype) for item in value]
+        return [cast(item, dtype) for item in value]
     if not _is_eligible(value) or value.dtype is dtype:
         return value
     is_weight = value.requires_grad and value.is_leaf and not autocast.is_view(value)
@@ -88,8 +88,8 @@ def _casting_kernel(name: str, choose: Callable[[Any], torch.dtype]) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with autocast.no_autocast():
             dtype = choose((*args, *kwargs.values()))
-            keywords = {key: _cast(value, dtype) for key, value in kwargs.items()}
-            return op(*[_cast(value, dtype) for value in args], **keywords)
+            keywords = {key: cast(value, dtype) for key, value in kwargs.items()}
+            return op(*[cast(value, dtype) for value in args], **keywords)
 
     return kernel
 

@@ -40,7 +40,9 @@ def _prepare() -> None:
     for family in checks.RULES.keys() - _NEVER_ASSERT:
         for op in (*dispatch.overloads_of(family), *dispatch.overloads_of(f"{family}_")):
             operator_for(op).wrap_kernel(_checked_first)
-    operator_for(aten._native_batch_norm_legit.default).wrap_kernel(_batch_norm)
+    norm, frozen_norm = aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training
+    for op in (norm.default, norm.no_stats, frozen_norm.default):
+        operator_for(op).wrap_kernel(_batch_norm)
     operator_for(aten.native_batch_norm_backward.default).wrap_kernel(_batch_norm_backward)
     total = torch.cuda.mem_get_info(hardware.device)[1]
     tape.MAX_UPLOADED_BYTES = max(tape.MAX_UPLOADED_BYTES, total // _UPLOADS_SHARE)
@@ -81,15 +83,18 @@ def _passes_checks(operator: Operator, arguments: dict[str, Any]) -> bool:
 
 
 def _batch_norm(operator: Operator, kernel: Kernel, *args: Any) -> Any:
-    x, weight, bias, mean, var, is_training, _, eps = args
-    if is_training and _is_real(x) and cudnn.suits_batch_norm(x, weight, bias, mean, var, eps):
-        return cudnn.batch_norm(*args)
+    named = operator.named(args)
+    operands = *args[:3], named.get("running_mean"), named.get("running_var")
+    is_training, momentum, eps = named.get("training", False), *args[-2:]
+    if _is_real(args[0]) and cudnn.suits_batch_norm(operands, is_training, eps):
+        return cudnn.batch_norm(*operands, is_training, momentum, eps)
     return kernel(*args)
 
 
 def _batch_norm_backward(operator: Operator, kernel: Kernel, *args: Any) -> Any:
     grad, x, weight, mean, var, *saved, is_training, eps, wanted = args
-    if is_training and _is_real(x) and cudnn.suits_batch_norm(x, weight, weight, mean, var, eps):
+    operands = x, weight, weight, mean, var
+    if is_training and _is_real(x) and cudnn.suits_batch_norm(operands, True, eps):
         grads = cudnn.batch_norm_backward(grad, x, weight, mean, var, *saved, eps)
         return tuple(
             each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True)

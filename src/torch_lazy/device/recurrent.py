@@ -1,4 +1,4 @@
-"""An LSTM a layer at a time, by oneDNN or cuDNN, as in eager. One graph fits all lengths.
+"""An LSTM a layer at a time, by oneDNN, as in eager on the CPU. One graph fits all lengths.
 
 PyTorch's own two ops hide the size of the workspace that passes between them, so ours wrap them.
 """
@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_lazy._torch import cudnn, library
+from torch_lazy._torch import library
 from torch_lazy._torch.dispatch import aten, composite_kernel
 from torch_lazy._torch.modes import bare_kernels, is_transforming, no_overrides, no_user_modes
 from torch_lazy.backends.registry import current_backend
 from torch_lazy.device.kernels import recorder_for, serves
-from torch_lazy.memory import hardware
 
 _LSTM = 2
 """oneDNN's number for this kind of cell."""
@@ -53,16 +52,6 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     return *grads[:4], *grads[5:]
 
 
-def _forward_on_gpu(*arguments: Any) -> tuple[Tensor, ...]:
-    *operands, reverse, has_biases, _ = arguments
-    workspace = operands[0].new_empty(0, dtype=torch.uint8)
-    return *cudnn.lstm_layer(operands, reverse, has_biases), workspace
-
-
-def _backward_on_gpu(*arguments: Any) -> tuple[Tensor, ...]:
-    return cudnn.lstm_layer_backward(arguments[:7], arguments[10:13], *arguments[-2:])
-
-
 def _backward_like(*operands: Any) -> tuple[Tensor, ...]:
     x, w_ih, w_hh, _, _, h, c = operands[:7]
     return tuple(
@@ -84,8 +73,6 @@ _BACKWARD = library.define(
     _backward_like,
 )
 _record_forward, _record_backward = recorder_for(_FORWARD), recorder_for(_BACKWARD)
-library.set_kernel(_FORWARD, "CUDA", _forward_on_gpu)
-library.set_kernel(_BACKWARD, "CUDA", _backward_on_gpu)
 library.set_kernel(_FORWARD, "Lazy", _record_forward)
 library.set_kernel(_BACKWARD, "Lazy", _record_backward)
 
@@ -103,7 +90,7 @@ def _record_layer(*arguments: Any) -> Any:
     with bare_kernels(), no_overrides():
         is_saved = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         shapes = tuple(x.shape for x in operands)
-        nbytes = _workspace_bytes(shapes, has_biases) if is_saved and not hardware.on_gpu else 0
+        nbytes = _workspace_bytes(shapes, has_biases) if is_saved else 0
         return _record_forward(*operands, reverse, has_biases, nbytes)
 
 
@@ -115,28 +102,31 @@ def _record_layer_backward(*arguments: Any) -> Any:
         return *grads[:4], grads[3].clone(), *grads[4:]
 
 
+def may_use_own_ops(x: Tensor) -> bool:
+    """They mean nothing to most backends, to a transform, or in an exported program."""
+    backend = current_backend()
+    if not (backend is None or backend._takes_recurrent_ops):
+        return False
+    return type(x) is Tensor and not (is_transforming() or torch.compiler.is_exporting())
+
+
 def _goes_by_layer(x: Tensor, hidden: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     """The other way also raises eager's errors."""
-    backend = current_backend()
-    if not (backend is None or backend._takes_lstm_layers):
+    kernels: Any = torch.backends.mkldnn
+    if not (kernels.is_available() and kernels.enabled and may_use_own_ops(x)):
         return False
-    kernels: Any = torch.backends.cudnn if hardware.on_gpu else torch.backends.mkldnn
-    if not (kernels.is_available() and kernels.enabled):
-        return False
-    if is_transforming() or torch.compiler.is_exporting():
-        return False
-    if torch.is_autocast_enabled("lazy") or type(x) is not Tensor:
+    if torch.is_autocast_enabled("lazy"):
         return False
     is_plain = len(hidden) == 2 and hidden[0].shape == hidden[1].shape and x.dim() == 3
     tensors = x, *hidden, *weights
-    dtype = x.dtype if hardware.on_gpu and x.dtype is torch.float16 else torch.float32
     return is_plain and all(
-        each.dtype is dtype and each.numel() and each.device == x.device for each in tensors
+        each.dtype is torch.float32 and each.numel() and each.device == x.device for each in tensors
     )
 
 
-@serves(aten.lstm.input)
-def _lstm(x: Tensor, hidden: Sequence[Tensor], weights: Sequence[Tensor], *options: Any) -> Any:
+def lstm_on_cpu(
+    x: Tensor, hidden: Sequence[Tensor], weights: Sequence[Tensor], *options: Any
+) -> Any:
     has_biases, layers, dropout, train, is_bidirectional, batch_first = options
     directions, each = 1 + is_bidirectional, 4 if has_biases else 2
     count = layers * directions

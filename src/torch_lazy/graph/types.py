@@ -10,6 +10,9 @@ from torch_lazy._torch.modes import fake_tensors
 from torch_lazy.graph.node import Value, map_values, values_in
 from torch_lazy.graph.sizes import NotPolynomial, Size, map_sizes, sizes_at
 
+device = torch.device("cpu")
+"""The hardware. A norm's statistics, for one, have other types on a GPU."""
+
 
 def fake_results(
     op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], sizes: Sequence[int] = ()
@@ -17,7 +20,7 @@ def fake_results(
     """What the op returns for tensors of the operands' types, as tensors without data."""
 
     def fake(value: Value) -> torch.Tensor:
-        return torch.empty(sizes_at(value.shape, sizes), dtype=value.dtype)
+        return torch.empty(sizes_at(value.shape, sizes), dtype=value.dtype, device=device)
 
     with fake_tensors():
         args, keywords = map_values(fake, sizes_at((args, [*kwargs.values()]), sizes))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_lazy.graph import Device
+from torch_lazy.graph import Device, types
 
 device = torch.device("cpu")
 on_gpu = False
@@ -44,6 +44,7 @@ def use_gpu(index: int) -> None:
     global device, on_gpu
     torch.cuda.set_device(index)
     device, on_gpu = torch.device("cuda", index), True
+    types.device = device
     for prepare in before_gpu_use:
         prepare()
 

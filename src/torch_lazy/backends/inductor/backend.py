@@ -69,7 +69,7 @@ class InductorBackend(Backend):
     accepts_donations = True
     accepts_regions = True
     accepts_sizes = True
-    _takes_lstm_layers = True
+    _takes_recurrent_ops = True
     _serves_any_gpu = True
 
     def supports(self, node: Node) -> bool:

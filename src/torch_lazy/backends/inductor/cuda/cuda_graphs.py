@@ -91,8 +91,9 @@ class Replayed:
             self._moving |= moved
             if self._graph is not None:
                 self._losses += 1
-                self._forget()
-                if self._losses >= PROMPT_CAPTURES:
+                if self._losses < PROMPT_CAPTURES:
+                    self._forget()
+                else:
                     self.drop(may_recur=True)
         self._addresses = addresses
 
