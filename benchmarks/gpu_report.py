@@ -191,10 +191,21 @@ def timings(rows: dict) -> str:
     return speed_report.table([heading, *lines])
 
 
+def interpreted(rows: dict) -> list[str]:
+    """Our rows whose steps were not all compiled. They are right, but time something else."""
+    return [
+        f"{x}, {name}"
+        for x, row in rows.items()
+        for name, figures in row.items()
+        if figures.get("counters", {}).get("ExecuteInterpreted")
+    ]
+
+
 def report(title: str, jobs: dict, rows: dict, logs: dict) -> str:
     results = ((name, outcome, f"{seconds:.0f}") for name, (outcome, seconds, _) in jobs.items())
     outcomes = speed_report.table([("Job", "Outcome", "Seconds"), *results])
     parts = [f"# {title}\n", outcomes, timings(rows)]
+    parts += [f"**{name}: some timed steps were interpreted.**\n" for name in interpreted(rows)]
     outputs = {name: (text, outcome == "passed") for name, (outcome, _, text) in jobs.items()}
     for name, (text, is_brief) in (outputs | {x: (log, False) for x, log in logs.items()}).items():
         lines = text.strip().splitlines()[-(4 if is_brief else TAIL_LINES) :]
@@ -223,7 +234,9 @@ def main() -> None:
     args.output.write_text(report(title, jobs, rows, logs))
     print(f"{timings(rows)}\nAfter {time.monotonic() - start:.0f} s, it wrote {args.output}")
     faults = [speed_report.fault(each) for row in rows.values() for each in row.values()]
-    sys.exit(any(faults) or any(outcome != "passed" for outcome, *_ in jobs.values()))
+    sys.exit(
+        any(faults + interpreted(rows)) or any(outcome != "passed" for outcome, *_ in jobs.values())
+    )
 
 
 if __name__ == "__main__":

@@ -135,16 +135,48 @@ def test_layers_whose_kernels_depend_on_the_device(build, x, kernel, backend):
         assert {kernel, f"{kernel}_backward"} <= set(simulated.calls)
 
 
-def test_a_graph_has_cudas_types_for_a_layer_norms_statistics(backend):
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.nn.LayerNorm(8),
+        lambda: torch.nn.BatchNorm1d(4),
+        lambda: torch.nn.BatchNorm1d(4).eval(),
+        lambda: torch.nn.InstanceNorm1d(4, affine=True),
+    ],
+)
+def test_a_graph_has_cudas_types_for_the_statistics_of_16_bit_layers(build, backend):
     def results(device, dtype):
-        layer, x = torch.nn.LayerNorm(8).to(device, dtype), ramp(3, 8).sin().to(device, dtype)
+        layer, x = build().to(device, dtype), ramp(2, 4, 8).mul(9).sin().to(device, dtype)
         y = layer(x.requires_grad_())
         torch_lazy.mark_step()
-        return y, torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
+        grads = torch.autograd.grad(y.sin().mean(0).sum(), [x, *layer.parameters()])
+        return y, grads, [*layer.buffers()]
 
     found, wanted = results(LAZY, torch.bfloat16), results("cpu", torch.float32)
     assert_same(found, wanted, rtol=0.05, atol=0.05, check_dtype=False)
     assert not fallbacks()
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "permute"),
+    [
+        ((8, 8, 3), lambda x: x.permute(2, 0, 1)[None]),
+        ((2, 5, 3), lambda x: x.mT[..., None]),
+        ((8, 1 << 14, 3), lambda x: x.mT),
+    ],
+)
+def test_batch_norm_of_a_permuted_input_is_contiguous_as_cudnns(shape, permute, is_training):
+    def normalised(device):
+        x = permute(ramp(*shape).sin().to(device).requires_grad_())
+        weight, bias, mean, var = (ramp(3).cos().add(i).to(device) for i in range(4))
+        y = F.batch_norm(x, mean, var, weight, bias, is_training)
+        return y, torch.autograd.grad(y.sin().sum(), x)
+
+    found = normalised(LAZY)
+    assert_same(found, normalised("cpu"), rtol=1e-3, atol=1e-3)
+    assert found[0].is_contiguous() and not fallbacks()
+    assert not simulated or "cudnn_batch_norm" in simulated.calls
 
 
 def test_a_frozen_batch_norm_takes_cudnn_only_forward(backend):
@@ -158,7 +190,7 @@ def test_a_frozen_batch_norm_takes_cudnn_only_forward(backend):
 
     assert_same(results(LAZY), results("cpu"), **CLOSE)
     if simulated and backend == "interpreter":
-        assert set(simulated.calls) == {"cudnn_batch_norm"}
+        assert set(simulated.calls) == {"cudnn_batch_norm", "native_batch_norm_backward"}
 
 
 RECURRENT = {
@@ -212,6 +244,15 @@ def test_recurrent_layers_run_in_float16_under_any_autocast(name, backend, gpu):
     if not simulated:
         with torch.autocast("cuda", torch.bfloat16):
             assert_same(results[0], layer.to(gpu)(x.to(gpu))[0], rtol=0.01, atol=0.01)
+
+
+def test_autocast_keeps_no_cast_of_a_recurrent_layers_weights():
+    layer, x = RECURRENT["gru"]().to(LAZY), ramp(3, 3, 3).sin().to(LAZY)
+    with torch.autocast("lazy"):
+        first = layer(x)[0]
+        for each in layer.parameters():
+            each.detach().zero_()
+        assert first.any() and not layer(x)[0].any()
 
 
 def test_dropout_between_recurrent_layers_is_the_same_in_both_passes(monkeypatch):

@@ -126,10 +126,12 @@ def test_a_convolutional_net_is_channels_last_both_ways(compiled, monkeypatch):
         assert re.search(r"\), \(\d+, 1, \d+, \d+\)", made), made
 
 
-@pytest.mark.parametrize("is_bridged", [False, True])
-def test_a_step_under_autocast_gives_the_interpreters_losses(is_bridged):
+@pytest.mark.parametrize(
+    ("name", "is_bridged"), [("bert", False), ("bert", True), ("conv_net", False)]
+)
+def test_a_step_under_autocast_gives_the_interpreters_losses(name, is_bridged):
     def under_autocast():
-        model, next_batch = bert(layers=1)
+        model, next_batch = bert(layers=1) if name == "bert" else conv_net()
         forward = torch.compile(model.forward, backend="lazy") if is_bridged else model.forward
         model.forward = torch.autocast("lazy", torch.bfloat16)(forward)
         return model, next_batch

@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.nn.attention import SDPBackend
 
 aten = torch.ops.aten
@@ -156,17 +157,18 @@ def choose_batch_norm(x, weight, bias, *rest):
     if any(each is None for each in (weight, bias, *rest)):
         raise TypeError("_select_batch_norm_backend(): incompatible function arguments")
     is_cudnns = torch.backends.cudnn.enabled and x.dim() > 2
-    kinds = torch._C._BatchNormBackend
-    return kinds.Cudnn if is_cudnns and x.dtype is not torch.bfloat16 else kinds.Native
+    is_cudnns &= x.dtype is not torch.bfloat16 and weight.itemsize > 2
+    return torch._C._BatchNormBackend.Cudnn if is_cudnns else torch._C._BatchNormBackend.Native
 
 
 def _batch_norm(*args):
+    assert args[0].is_contiguous(memory_format=suggest_memory_format(args[0]))
     y, *saved = aten.native_batch_norm(*args)
     return y, *(x if args[5] else x.new_empty(0) for x in saved), torch.empty(0, dtype=torch.uint8)
 
 
 def _batch_norm_backward(x, grad, *rest):
-    assert grad.stride() == x.stride()
+    assert all(each.is_contiguous(memory_format=suggest_memory_format(x)) for each in (x, grad))
     *statistics, eps, _ = rest
     return aten.native_batch_norm_backward(grad, x, *statistics, True, eps, [True] * 3)
 
@@ -181,16 +183,28 @@ def _frozen_batch_norm(*args):
     return y, _wide(args[3]).clone(), (_wide(args[4]) + args[6]).rsqrt()
 
 
-def _layer_norm(x, *rest):
-    """The CPU's has statistics of 16 bits for an input of 16."""
-    y, *saved = aten.native_layer_norm(*map(_wide, (x, *rest)))
-    return y.to(x.dtype), *saved
+def _with_wide_statistics(op):
+    """For an input of 16 bits, the CPU's norms save statistics of 16."""
+
+    def kernel(*args):
+        wide = [*map(_wide, args)]
+        y, *saved = op(*wide)
+        for argument, given, new in zip(op._schema.arguments, args, wide, strict=True):
+            if argument.alias_info and given is not new:
+                given.copy_(new)
+        running = (x.to(given.dtype) for x, given in zip(saved[2:], args[3:], strict=False))
+        return y.to(args[0].dtype), *saved[:2], *running
+
+    return kernel
 
 
-def _layer_norm_backward(*args):
-    grads = aten.native_layer_norm_backward(*map(_wide, args))
-    pairs = zip(grads, (args[1], *args[5:7]), strict=True)
-    return tuple(None if grad is None else grad.to(like.dtype) for grad, like in pairs)
+def _norm_backward(op, weight_at):
+    def kernel(*args):
+        likes = args[1], *[args[1] if args[weight_at] is None else args[weight_at]] * 2
+        pairs = zip(op(*map(_wide, args)), likes, strict=True)
+        return tuple(None if grad is None else grad.to(like.dtype) for grad, like in pairs)
+
+    return kernel
 
 
 def _flatten_weights(
@@ -244,6 +258,12 @@ def _rnn_backward(x, weights, count, flat, h, c, y, *rest):
     return *found[:3], [*map(torch.Tensor.view_as, buffer, weights)]
 
 
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+)
 KERNELS = {
     "aten::_scaled_dot_product_flash_attention": _flash,
     "aten::_scaled_dot_product_flash_attention_backward": _flash_backward,
@@ -254,8 +274,9 @@ KERNELS = {
     "aten::cudnn_batch_norm": _batch_norm,
     "aten::cudnn_batch_norm_backward": _batch_norm_backward,
     "aten::_native_batch_norm_legit_no_training": _frozen_batch_norm,
-    "aten::native_layer_norm": _layer_norm,
-    "aten::native_layer_norm_backward": _layer_norm_backward,
+    "aten::native_layer_norm_backward": _norm_backward(aten.native_layer_norm_backward, 5),
+    "aten::native_batch_norm_backward": _norm_backward(aten.native_batch_norm_backward, 2),
+    **{op.name(): _with_wide_statistics(op) for op in _NORMS},
     "aten::_cudnn_rnn_flatten_weight": _flatten_weights,
     "aten::_cudnn_rnn": _rnn,
     "aten::_cudnn_rnn_backward": _rnn_backward,

@@ -23,6 +23,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder
 
 H100 = types.SimpleNamespace(
@@ -58,6 +59,15 @@ def _pretend_to_be_an_h100():
     CudaInterface.current_device = staticmethod(torch.cuda.current_device)
     CudaInterface.is_bf16_supported = staticmethod(torch.cuda.is_bf16_supported)
     CudaInterface.is_available = staticmethod(lambda: True)
+    select = torch._C._select_conv_backend
+
+    def select_for_convolution(input, weight, *args, **options):
+        """C++ asks the driver whether cuDNN takes bfloat16, and so which layout results have."""
+        backend = select(input, weight, *args, **options)
+        is_misled = input.is_cuda and input.dtype is torch.bfloat16 and backend.name == "Slow2d"
+        return type(backend).Cudnn if is_misled else backend
+
+    torch._C._select_conv_backend = select_for_convolution
 
 
 def _in_numpy(function):
@@ -101,6 +111,12 @@ def _run_kernels_on_the_host():
         rounded = torch.as_tensor(np.array(value.data)).bfloat16().view(torch.uint16)
         return type(value)(rounded.numpy(), kind.scalar)
 
+    def patch_tensor(tensor, scope):
+        """Triton 3.6 makes an index of an array of one element, which NumPy 2.5 refuses."""
+        stock_patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+    stock_patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
     stock_atomic, stock_cast = InterpreterBuilder.create_atomic_rmw, InterpreterBuilder.cast_impl
     InterpreterBuilder.create_atomic_rmw, InterpreterBuilder.cast_impl = atomic, cast
     async_compile.AsyncCompile.triton = noting

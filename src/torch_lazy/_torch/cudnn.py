@@ -5,34 +5,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import bare_kernels
 
 _C: Any = torch._C
 _RNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def suits_batch_norm(operands: Sequence[Any], is_training: bool, eps: float) -> bool:
-    """A graph has no place for the reserve that a few of its kernels want in training."""
+def is_picked_for_batch_norm(operands: Sequence[Any], is_training: bool, eps: float) -> bool:
+    """By eager, for these CUDA tensors: the input, the weights and the running statistics."""
     x, weight, bias, mean, var = operands
     if is_training and mean is None and var is None:
         mean = var = weight  # PyTorch's binding takes no None, and the choice is the same.
     vectors = weight, bias, mean, var
     if any(each is None for each in vectors):
         return False
+    backend = _C._select_batch_norm_backend(x, *vectors, is_training, eps)
+    return bool(backend == _C._BatchNormBackend.Cudnn)
+
+
+def suits_batch_norm(operands: Sequence[Any], is_training: bool, eps: float) -> bool:
+    """A graph has no place for the reserve that a few of its kernels want in training."""
+    x, *vectors = (each for each in operands if each is not None)
     return (
-        _C._select_batch_norm_backend(x, *vectors, is_training, eps) == _C._BatchNormBackend.Cudnn
-        and x.is_contiguous(memory_format=_format_of(x))
-        and all(each.is_contiguous() and each.dtype is weight.dtype for each in vectors)
+        is_picked_for_batch_norm(operands, is_training, eps)
+        and x.is_contiguous(memory_format=format_of(x))
+        and all(each.is_contiguous() and each.dtype is vectors[0].dtype for each in vectors)
         and not (is_training and _C._get_cudnn_batch_norm_reserve_space_size(x, True))
     )
 
 
-def _format_of(x: Tensor) -> torch.memory_format:
-    usual = torch.contiguous_format
-    return usual if x.is_contiguous() else _FORMATS.get(x.dim(), usual)
+def format_of(x: Tensor) -> torch.memory_format:
+    """The one that batch norm wants. Unlike `is_contiguous`, it counts unit sizes' strides."""
+    return suggest_memory_format(x)
 
 
 def batch_norm(*arguments: Any) -> Any:
@@ -44,7 +51,7 @@ def batch_norm(*arguments: Any) -> Any:
 
 def batch_norm_backward(grad: Tensor, x: Tensor, *statistics: Any) -> Any:
     """`statistics` are the weight, the running and the saved ones, and `eps`."""
-    grad, reserve = grad.contiguous(memory_format=_format_of(x)), x.new_empty(0, dtype=torch.uint8)
+    grad, reserve = grad.contiguous(memory_format=format_of(x)), x.new_empty(0, dtype=torch.uint8)
     return aten.cudnn_batch_norm_backward.default(x, grad, *statistics, reserve)
 
 

@@ -44,7 +44,7 @@ _CUDA_TAKES_DTYPE = frozenset({
 })  # fmt: skip
 
 
-def _is_eligible(value: Any) -> bool:
+def is_eligible(value: Any) -> bool:
     return is_lazy(value) and value.is_floating_point() and value.dtype is not torch.float64
 
 
@@ -52,7 +52,7 @@ def _eligible_among(values: Any) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, list):
             yield from _eligible_among(value)
-        elif _is_eligible(value):
+        elif is_eligible(value):
             yield value
 
 
@@ -71,7 +71,7 @@ _DTYPE_RULES: dict[str, Callable[[Any], torch.dtype]] = {
 def cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
         return [cast(item, dtype) for item in value]
-    if not _is_eligible(value) or value.dtype is dtype:
+    if not is_eligible(value) or value.dtype is dtype:
         return value
     is_weight = value.requires_grad and value.is_leaf and not autocast.is_view(value)
     if not (is_weight and value.dtype is torch.float32 and torch.is_autocast_cache_enabled()):
@@ -100,7 +100,7 @@ def _float32_unless_named(name: str) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         named = operator.named(operator.flatten(args, kwargs))
         with autocast.no_autocast():
-            if named["dtype"] is None and _is_eligible(args[0]):
+            if named["dtype"] is None and is_eligible(args[0]):
                 named["dtype"] = torch.float32
             args, kwargs = operator.split(list(named.values()))  # type: ignore[assignment]
             return operator.op(*args, **kwargs)

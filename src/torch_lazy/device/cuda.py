@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from torch_lazy._torch import cudnn, dispatch, patches
+from torch_lazy._torch.attention import stand_in
 from torch_lazy._torch.dispatch import Kernel, Op, aten
+from torch_lazy._torch.modes import no_user_modes
 from torch_lazy._torch.tensors import map_tensors
 from torch_lazy.device import kernels, module, native_path
 from torch_lazy.lowering import checks
@@ -24,6 +26,8 @@ _SERVED_KEYS = "CPU", *dispatch.COMPOSITE_KEYS
 _NEVER_ASSERT = op_tables.INTEGER_DIVISIONS | {"masked_fill", "_linalg_check_errors"}
 _UPLOADS_SHARE = 16
 """A tape may hold this part of the GPU's memory in uploads and draws, such as dropout's masks."""
+
+_stock_batch_norm = dispatch.composite_kernel(aten.batch_norm.default)
 
 
 def install() -> None:
@@ -44,6 +48,8 @@ def _prepare() -> None:
     for op in (norm.default, norm.no_stats, frozen_norm.default):
         operator_for(op).wrap_kernel(_batch_norm)
     operator_for(aten.native_batch_norm_backward.default).wrap_kernel(_batch_norm_backward)
+    for key in ("Lazy", "AutogradLazy"):
+        dispatch.register_kernel(aten.batch_norm.default.name(), key, _dense_for_cudnn)
     total = torch.cuda.mem_get_info(hardware.device)[1]
     tape.MAX_UPLOADED_BYTES = max(tape.MAX_UPLOADED_BYTES, total // _UPLOADS_SHARE)
 
@@ -80,6 +86,17 @@ def _passes_checks(operator: Operator, arguments: dict[str, Any]) -> bool:
         checks.RULES[operator.family](required, arguments)
         return required.ok is None or bool(required.ok)
     return False
+
+
+def _dense_for_cudnn(x: torch.Tensor, *args: Any) -> Any:
+    """Eager copies a permuted input for cuDNN, so its result is not permuted."""
+    *vectors, is_training, _, eps, _ = args
+    if not x.is_contiguous(memory_format=(wanted := cudnn.format_of(x))):
+        with no_user_modes():
+            likes = [stand_in(each, hardware.device) for each in (x, *vectors)]
+            is_picked = cudnn.is_picked_for_batch_norm(likes, is_training, eps)
+        x = x.contiguous(memory_format=wanted) if is_picked else x
+    return _stock_batch_norm(x, *args)
 
 
 def _batch_norm(operator: Operator, kernel: Kernel, *args: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_lazy._torch import cudnn, library
 from torch_lazy._torch.autocast import no_autocast
 from torch_lazy._torch.dispatch import Op, aten, composite_kernel
-from torch_lazy.device.autocast import cast
+from torch_lazy.device.autocast import cast, is_eligible
 from torch_lazy.device.kernels import recorder_for, serves
 from torch_lazy.device.recurrent import lstm_on_cpu, may_use_own_ops
 from torch_lazy.memory import hardware
@@ -158,8 +158,12 @@ def _layers(op: Op, kind: str, x: Tensor, *arguments: Any) -> Any:
         return composite_kernel(op)(x, *arguments)
     if not torch.is_autocast_enabled("lazy"):
         return _on_gpu(op, kind, x, *arguments)
-    with no_autocast():  # Eager gives cuDNN float16, whichever dtype autocast has.
-        return _on_gpu(op, kind, *cast([x, *arguments], torch.float16))
+    # Eager gives cuDNN float16, whichever dtype autocast has, and keeps no cast of its weights.
+    at = 1 + (op is getattr(aten, kind).data)
+    with no_autocast():
+        inputs = cast([x, *arguments[:at]], torch.float16)
+        weights = [each.half() if is_eligible(each) else each for each in arguments[at]]
+        return _on_gpu(op, kind, *inputs, weights, *arguments[at + 1 :])
 
 
 for _kind in _GATES:

@@ -107,7 +107,8 @@ def may_use_own_ops(x: Tensor) -> bool:
     backend = current_backend()
     if not (backend is None or backend._takes_recurrent_ops):
         return False
-    return type(x) is Tensor and not (is_transforming() or torch.compiler.is_exporting())
+    is_real = type(x) in (Tensor, torch.nn.Parameter)
+    return is_real and not (is_transforming() or torch.compiler.is_exporting())
 
 
 def _goes_by_layer(x: Tensor, hidden: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
