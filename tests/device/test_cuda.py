@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import SUPPORT, run_python, run_script
+from helpers import ROOT, SUPPORT, run_python, run_script
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
 simulated = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a real GPU")
@@ -158,3 +158,14 @@ def test_xla_offers_jaxs_gpus_as_cuda(rank, ordinal, monkeypatch):
     backend = XlaBackend()
     assert backend.devices() == [("cuda", 0), ("cuda", 1), ("cpu", 0)]
     assert backend.default_device() == ("cuda", ordinal)
+
+
+@simulated
+def test_the_report_goes_on_after_a_job_that_does_not_pass(tmp_path):
+    jobs = "--jobs", "device, training", "one-rank NCCL"
+    options = "--simulated", "--minutes", "0.001", "--workloads", "--output", tmp_path / "report.md"
+    done = run_python(
+        ROOT / "benchmarks/gpu_report.py", *jobs, *options, check=False, preloaded=None
+    )
+    assert done.returncode == 1, done.stderr
+    assert (tmp_path / "report.md").read_text().count("| out of time |") == 2
