@@ -63,7 +63,10 @@ JOBS = {
     "device, training": pytest("device/cuda_cases.py", "training"),
     "Triton, transformers": pytest("device/triton_cases.py", "transformer or dropout"),
     "Triton, symbolic sizes": pytest("device/triton_cases.py", "symbolic"),
-    "Triton, others": pytest("device/triton_cases.py", "not (transformer or dropout or symbolic)"),
+    "Triton, autocast": pytest("device/triton_cases.py", "autocast"),
+    "Triton, others": pytest(
+        "device/triton_cases.py", "not (transformer or dropout or symbolic or autocast)"
+    ),
     "one-rank NCCL": pytest("integrations/nccl_cases.py", ""),
     "conformance, interpreter": conformance("interpreter", 60),
     "conformance, Inductor": conformance("inductor", 10),
