@@ -98,7 +98,7 @@ def test_a_compile_times_no_matmul(monkeypatch):
     assert count("BackendCompile") and not timed
 
 
-def test_one_compile_serves_a_recurrent_layer_of_any_length(compiled):
+def test_a_recurrent_layer_is_compiled_for_any_length(compiled):
     def gradients(device):
         torch.manual_seed(0)
         layer = torch.nn.GRU(3, 4, 2, batch_first=True).to(device)

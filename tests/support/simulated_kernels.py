@@ -168,7 +168,7 @@ def _batch_norm(*args):
 
 
 def _batch_norm_backward(x, grad, *rest):
-    assert all(each.is_contiguous(memory_format=suggest_memory_format(x)) for each in (x, grad))
+    assert grad.stride() == x.stride() and x.is_contiguous(memory_format=suggest_memory_format(x))
     *statistics, eps, _ = rest
     return aten.native_batch_norm_backward(grad, x, *statistics, True, eps, [True] * 3)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from torch_lazy._torch.dispatch import aten
 from torch_lazy._torch.modes import bare_kernels
+from torch_lazy._torch.tensors import format_of
 
 _C: Any = torch._C
 _RNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
@@ -35,11 +35,6 @@ def suits_batch_norm(operands: Sequence[Any], is_training: bool, eps: float) -> 
         and all(each.is_contiguous() and each.dtype is vectors[0].dtype for each in vectors)
         and not (is_training and _C._get_cudnn_batch_norm_reserve_space_size(x, True))
     )
-
-
-def format_of(x: Tensor) -> torch.memory_format:
-    """The one that batch norm wants. Unlike `is_contiguous`, it counts unit sizes' strides."""
-    return suggest_memory_format(x)
 
 
 def batch_norm(*arguments: Any) -> Any:

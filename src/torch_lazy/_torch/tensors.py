@@ -103,3 +103,18 @@ def storage_identity(tensor: torch.Tensor) -> int:
 def names_lazy(device: object) -> bool:
     """For a device or its name, and any other value. `torch.device` would raise for some."""
     return str(device).partition(":")[0] == "lazy"
+
+
+def format_of(x: torch.Tensor) -> torch.memory_format:
+    """As the kernels decide it. Unlike `is_contiguous`, they count the strides of unit sizes.
+
+    PyTorch's `suggest_memory_format` would import sympy.
+    """
+    if x.dim() not in (4, 5) or x.stride(1) == 0:
+        return torch.contiguous_format
+    least = x.stride(1)
+    for dim in (1, *reversed(range(2, x.dim())), 0):
+        if x.shape[dim] == 0 or x.stride(dim) < least or (dim == 0 and least == x.stride(1)):
+            return torch.contiguous_format
+        least = x.stride(dim) * x.shape[dim]
+    return torch.channels_last if x.dim() == 4 else torch.channels_last_3d

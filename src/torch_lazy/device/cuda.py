@@ -10,7 +10,7 @@ from torch_lazy._torch import cudnn, dispatch, patches
 from torch_lazy._torch.attention import stand_in
 from torch_lazy._torch.dispatch import Kernel, Op, aten
 from torch_lazy._torch.modes import no_user_modes
-from torch_lazy._torch.tensors import map_tensors
+from torch_lazy._torch.tensors import format_of, map_tensors
 from torch_lazy.device import kernels, module, native_path
 from torch_lazy.lowering import checks
 from torch_lazy.memory import hardware
@@ -91,7 +91,7 @@ def _passes_checks(operator: Operator, arguments: dict[str, Any]) -> bool:
 def _dense_for_cudnn(x: torch.Tensor, *args: Any) -> Any:
     """Eager copies a permuted input for cuDNN, so its result is not permuted."""
     *vectors, is_training, _, eps, _ = args
-    if not x.is_contiguous(memory_format=(wanted := cudnn.format_of(x))):
+    if not x.is_contiguous(memory_format=(wanted := format_of(x))):
         with no_user_modes():
             likes = [stand_in(each, hardware.device) for each in (x, *vectors)]
             is_picked = cudnn.is_picked_for_batch_norm(likes, is_training, eps)

@@ -5,23 +5,11 @@ import math
 import torch
 
 from torch_lazy._torch.dispatch import aten, composite_kernel
+from torch_lazy._torch.tensors import format_of
 from torch_lazy.device.kernels import serves
 from torch_lazy.memory import hardware
 
 _on_contiguous_copy = composite_kernel(aten.group_norm.default)
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def _looks_channels_last(x: torch.Tensor) -> bool:
-    """As the kernels decide it. Unlike `is_contiguous`, they count the strides of unit sizes."""
-    if x.dim() not in _CHANNELS_LAST or x.stride(1) == 0:
-        return False
-    least = x.stride(1)
-    for dim in (1, *reversed(range(2, x.dim())), 0):
-        if x.shape[dim] == 0 or x.stride(dim) < least or (dim == 0 and least == x.stride(1)):
-            return False
-        least = x.stride(dim) * x.shape[dim]
-    return True
 
 
 @serves(aten.group_norm.default)
@@ -33,7 +21,7 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> torch.Tensor:
-    if not hardware.on_gpu and _looks_channels_last(x):
+    if not hardware.on_gpu and (memory_format := format_of(x)) != torch.contiguous_format:
         batch, channels, *space = x.shape
         affine = [each for each in (weight, bias) if each is not None]
         # The stock definition raises eager's errors for the rest.
@@ -42,7 +30,7 @@ def _group_norm(
             and channels % groups == 0
             and all(each.shape == (channels,) and each.is_contiguous() for each in affine)
         ):
-            x = x.contiguous(memory_format=_CHANNELS_LAST[x.dim()])
+            x = x.contiguous(memory_format=memory_format)
             sizes = batch, channels, math.prod(space), groups
             return torch.native_group_norm(x, weight, bias, *sizes, eps)[0]
     return _on_contiguous_copy(x, groups, weight, bias, eps, cudnn_enabled)
